@@ -1,0 +1,1 @@
+"""Parameter groups, schedules and optimizers for MMEngine. Importing registers their names."""

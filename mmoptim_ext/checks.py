@@ -1,0 +1,102 @@
+"""Checks on what users type, and the one error that they raise."""
+
+import difflib
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+# YAML 1.1 wants a dot in a float, so it loads `1e-4` as a string.
+_SCIENTIFIC = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+')
+
+
+class ConfigError(ValueError):
+    """A mistake in a config, or a checkpoint that does not fit it."""
+
+
+def nearest(word: object, choices: Iterable[object], cutoff: float = 0.6) -> str | None:
+    """Return the choice that is spelt most like `word`, if any is close."""
+    by_lower = {str(choice).lower(): str(choice) for choice in choices}
+    close = difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[close[0]] if close else None
+
+
+def suggest(word: object, choices: Iterable[object]) -> str:
+    """Return a sentence to end a message with, or nothing.
+
+    >>> suggest('lr_mul', ['lr_mult', 'decay_mult'])
+    " Did you mean 'lr_mult'?"
+    """
+    match = nearest(word, choices)
+    return f' Did you mean {match!r}?' if match else ''
+
+
+def unknown(what: str, word: object, choices: Iterable[str]) -> ConfigError:
+    """Return the error for a name that is not one of `choices`."""
+    choices = sorted(choices)
+    hint = suggest(word, choices) or f' Choose from: {", ".join(choices)}.'
+    return ConfigError(f'Unknown {what} {word!r}.{hint}')
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """List the first few names.
+
+    >>> some('abcde')
+    'a, b, c and 2 more'
+    """
+    names = list(names)
+    rest = f' and {len(names) - limit} more' if len(names) > limit else ''
+    return ', '.join(names[:limit]) + rest
+
+
+def read_numbers(value: Any) -> Any:
+    """Copy nested config data into plain containers, reading `'1e-4'` as a number."""
+    if isinstance(value, Mapping):
+        return {key: read_numbers(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(read_numbers(item) for item in value)
+    if isinstance(value, str) and _SCIENTIFIC.fullmatch(value):
+        return float(value)
+    return value
+
+
+def number(key: str, value: Any, *, at_most: float = math.inf, positive: bool = False) -> float:
+    """Return `value` as a finite float in [0, at_most], or (0, at_most] if `positive`."""
+    value = read_numbers(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        value = float(value)
+        if math.isfinite(value) and 0 <= value <= at_most and (value > 0 or not positive):
+            return value
+    upper = 'inf)' if at_most == math.inf else f'{at_most:g}]'
+    raise ConfigError(
+        f'{key} must be a number in {"(" if positive else "["}0, {upper}, not {value!r}.'
+    )
+
+
+def count(key: str, value: Any, *, at_least: int = 0) -> int:
+    """Return `value` as an int; `1e3` counts."""
+    value = read_numbers(value)
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_real and float(value).is_integer() and value >= at_least:
+        return int(value)
+    raise ConfigError(f'{key} must be a whole number, {at_least} or more, not {value!r}.')
+
+
+def flag(key: str, value: Any) -> bool:
+    """Return `value` as a bool; the string `'False'` would otherwise count as true."""
+    if value not in (True, False):
+        raise ConfigError(f'{key} must be True or False, not {value!r}.')
+    return bool(value)
+
+
+def strings(key: str, value: Any) -> tuple[str, ...]:
+    """Return one string, or a collection of them, as a tuple."""
+    if value is None:
+        return ()
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(item, str) and item for item in items):
+        raise ConfigError(f'{key} must be a non-empty string or a list of them, not {value!r}.')
+    return items

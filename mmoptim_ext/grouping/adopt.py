@@ -1,0 +1,45 @@
+"""Reads groups that other code made back into a plan."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ..checks import ConfigError
+from .plan import Base, Plan, make_entry
+from .rules import Effect
+from .tensors import TensorInfo
+
+# These differ from tensor to tensor, or are already in the values.
+_BOOKKEEPING = {'params', 'param_names', 'param_name', 'lr_mult', 'decay_mult'}
+
+
+def plan_from_groups(
+    tensors: Iterable[TensorInfo], groups: Iterable[Mapping[str, Any]], base: Base, author: str
+) -> Plan:
+    """A tensor that is in no group counts as frozen."""
+    by_id = {id(tensor.param): tensor for tensor in tensors}
+    chosen: dict[TensorInfo, Effect] = {}
+    for index, group in enumerate(groups):
+        options = {key: value for key, value in group.items() if key not in _BOOKKEEPING}
+        values = {key: options.pop(key, None) for key in ('lr', 'weight_decay')}
+        effect = Effect(
+            reason=f'set by {author}',
+            group=options.pop('group_name', None) or None,
+            options=options,
+            **{k: float(v) for k, v in values.items() if v is not None},  # type: ignore[arg-type]
+        )
+        params = group['params']
+        for param in [params] if isinstance(params, torch.Tensor) else params:
+            if id(param) not in by_id:  # a loss's own weight, say
+                name = f'<group {index}, tensor {len(by_id)}>'
+                by_id[id(param)] = TensorInfo(param, tuple(param.shape), [name], [()])
+            tensor = by_id[id(param)]
+            if chosen.setdefault(tensor, effect) != effect and len(tensor.names) == 1:
+                raise ConfigError(f'{author} puts {tensor.name} in two different groups.')
+    left_out = Effect(reason=f'left out by {author}', freeze=True)
+    entries = [
+        make_entry(t, [chosen.get(t, left_out)], base, frozen=t not in chosen)
+        for t in by_id.values()
+    ]
+    return Plan(base, entries)

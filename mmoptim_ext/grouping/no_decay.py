@@ -1,0 +1,99 @@
+"""The published ways of choosing the tensors that get no weight decay."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Iterable, Sequence
+
+from ..checks import some, suggest
+from .rules import Context, Effect, Rule
+from .selectors import suggest_name
+from .tensors import TensorInfo, relative, walk
+
+
+@functools.lru_cache(maxsize=256)
+def _no_decay(reason: str) -> Effect:
+    return Effect(reason=reason, decay_mult=0)
+
+
+class FlatOrBias(Rule):
+    def effect(self, tensor: TensorInfo) -> Effect | None:
+        if tensor.name.endswith('.bias'):
+            return _no_decay('a bias')
+        return _no_decay('a flat tensor (ndim <= 1)') if tensor.ndim <= 1 else None
+
+
+class NameContains(Rule):
+    def __init__(self, *keywords: str) -> None:
+        self.keywords = keywords
+
+    def effect(self, tensor: TensorInfo) -> Effect | None:
+        found = next((word for word in self.keywords if word in tensor.name), None)
+        return _no_decay(f'the name contains {found!r}') if found else None
+
+
+class GainOrBias(NameContains):
+    """CLIP's substring test, which also catches `subnet` and `adaln`; that earns a warning."""
+
+    def __init__(self) -> None:
+        super().__init__('bias', 'logit_scale', 'bn', 'ln')
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        caught = [
+            tensor.name
+            for tensor in context.tensors
+            if tensor.ndim > 1
+            and not context.is_frozen(tensor)
+            and re.search('bn|ln', tensor.name)
+            and not re.search('bias|logit_scale', tensor.name)
+            and 'Norm' not in type(tensor.module).__name__
+        ]
+        if caught:
+            context.warn(
+                f"CLIP's test for 'bn' or 'ln' in a name also takes the decay off {some(caught)}. "
+                'If that is an accident, give them a rule with weight_decay=...'
+            )
+        return super().effects(context)
+
+
+class ModelDeclared(Rule):
+    """Asks the model, and every part of it, for `no_weight_decay()` and `..._keywords()`."""
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        offers = {}
+        for path, (*_, module) in walk(context.model):
+            for method in ('no_weight_decay', 'no_weight_decay_keywords'):
+                if callable(getattr(type(module), method, None) or vars(module).get(method)):
+                    entries = getattr(module, method)() or ()
+                    offers[path, method] = [entries] if isinstance(entries, str) else list(entries)
+        for tensor in context.tensors:
+            for (path, method), entries in offers.items():
+                name = relative(tensor.name, path)
+                test = str.__contains__ if method.endswith('keywords') else fnmatch.fnmatchcase
+                if name is not None and any(test(name, entry) for entry in entries):
+                    yield tensor, _no_decay(f'listed by {path or "the model"}.{method}()')
+                    break
+
+
+class UserListed(Rule):
+    """`no_decay_keywords` and `no_decay_names`."""
+
+    def __init__(self, keywords: Sequence[str], names: Sequence[str]) -> None:
+        self.keywords = keywords
+        self.names = names
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        by_name = {name: tensor for tensor in context.tensors for name in tensor.names}
+        for word in self.keywords:
+            found = dict.fromkeys(tensor for name, tensor in by_name.items() if word in name)
+            yield from ((tensor, _no_decay(f'no_decay_keywords {word!r}')) for tensor in found)
+            if not found:
+                hint = suggest_name(word, context.tensors)
+                context.warn(f'no_decay_keywords: {word!r} matches no tensor.{hint}')
+        for name in self.names:
+            if name in by_name:
+                yield by_name[name], _no_decay('no_decay_names')
+            else:
+                longer = [full for full in by_name if full.endswith(f'.{name}')]
+                hint = f' Did you mean {longer[0]!r}?' if longer else suggest(name, by_name)
+                context.warn(f'no_decay_names: no tensor is named {name!r}.{hint}')

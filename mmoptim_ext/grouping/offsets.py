@@ -1,0 +1,43 @@
+"""A lower lr for the tensors that predict deformable offsets."""
+
+from collections.abc import Iterable, Sequence
+
+from .rules import Context, Effect, Rule
+from .tensors import TensorInfo
+
+DCN_KEYWORDS = ('offset', 'attention_weights', 'center_feature_scale_proj', 'alpha_beta')
+
+
+class OffsetRule(Rule):
+    stage = 1  # to see the other factors on the same offsets
+
+    def __init__(self, lr_mult: float, keywords: Sequence[str] = DCN_KEYWORDS) -> None:
+        self.by_keyword = {
+            word: Effect(reason=f'dcn_lr_mult (the name contains {word!r})', lr_mult=lr_mult)
+            for word in keywords
+        }
+
+    def effect(self, tensor: TensorInfo) -> Effect | None:
+        return next((e for word, e in self.by_keyword.items() if word in tensor.name), None)
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        found = list(super().effects(context))
+        if not found:
+            context.warn(
+                'dcn_lr_mult has no offsets to act on: no name contains any of the dcn_keywords '
+                f'{list(self.by_keyword)}.'
+            )
+        # A factor that names the offsets is aimed at them; one for the whole backbone is not.
+        doubled = {
+            other.reason: tensor.name
+            for tensor, effect in found
+            for other in context.effects[tensor]
+            if effect.lr_mult != 1 != other.lr_mult
+            and any(word in other.reason for word in self.by_keyword)
+        }
+        for reason, name in doubled.items():
+            context.warn(
+                f'dcn_lr_mult and {reason} both scale the lr of offsets such as {name}, and '
+                'factors multiply. Keep one of them.'
+            )
+        return found

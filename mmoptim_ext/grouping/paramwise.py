@@ -1,0 +1,153 @@
+"""Turns a `paramwise_cfg` into rules."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ..checks import ConfigError, flag, number, strings, unknown
+from ..registry import PARAM_RULES, build
+from .layer_decay import LayerDecayRule
+from .layer_maps import OpenMMLabMap, StagesMap
+from .no_decay import UserListed
+from .offsets import DCN_KEYWORDS, OffsetRule
+from .rules import Effect, Rule
+from .selectors import SELECTOR_KEYS, RegisteredRule, Selector, SelectRule
+from .stock import STOCK_KEYS, StockRule
+
+_LAYER_KEYS = ('layer_decay_rate', 'layer_map', 'min_lr_scale')
+_OPENMMLAB_KEYS = ('decay_rate', 'num_layers', 'decay_type')
+_EFFECT_KEYS = tuple(f.name for f in dataclasses.fields(Effect) if f.name != 'reason')
+_RULE_KEYS = (*SELECTOR_KEYS, *_EFFECT_KEYS, *_LAYER_KEYS)
+PARAMWISE_KEYS = (
+    *STOCK_KEYS,
+    *_LAYER_KEYS,
+    *_OPENMMLAB_KEYS,
+    *('no_decay_keywords', 'no_decay_names', 'dcn_lr_mult', 'dcn_keywords', 'rules', 'strict'),
+)
+
+
+class Paramwise:
+    """A checked `paramwise_cfg`. A key that is None counts as absent.
+
+    `option_names` are the group options that the optimizer takes, or None if that is unknown.
+    """
+
+    def __init__(self, cfg: Mapping[str, Any], option_names: Collection[str] | None) -> None:
+        self.option_names = option_names
+        self.warnings: list[str] = []
+        cfg = self._tidy('paramwise_cfg', cfg, PARAMWISE_KEYS)
+        if isinstance(cfg.get('custom_keys'), Mapping):
+            cfg['custom_keys'] = {
+                key: self._tidy(f'custom_keys[{key!r}]', v) if isinstance(v, Mapping) else v
+                for key, v in self._tidy('custom_keys', cfg['custom_keys']).items()
+            }
+        self.cfg = cfg
+        self.strict = flag('strict', cfg.get('strict', False))
+        self.rules: list[Rule] = [
+            UserListed(
+                strings('no_decay_keywords', cfg.get('no_decay_keywords')),
+                strings('no_decay_names', cfg.get('no_decay_names')),
+            ),
+            StockRule(cfg, option_names or ()),
+            *self._user_rules(),
+            *self._offsets(),
+            *self._layer_decay(),
+        ]
+        has_layers = any(isinstance(rule, LayerDecayRule) for rule in self.rules)
+        for key in cfg.keys() & {*_LAYER_KEYS, *_OPENMMLAB_KEYS} if not has_layers else ():
+            raise ConfigError(f'paramwise_cfg has {key!r}, which needs a layer_decay_rate.')
+
+    def _tidy(
+        self, label: str, cfg: Mapping[str, Any], known: Collection[str] | None = None
+    ) -> dict[str, Any]:
+        tidy = {}
+        for key, value in cfg.items():
+            if key in ('_delete', '_delete_'):
+                self.warnings.append(
+                    f'{label} has a stray {key!r}, which is ignored. MMEngine acts on _delete_ '
+                    'only where a base config has the same key.'
+                )
+            elif known is not None and key not in known and key != '_scope_':
+                raise unknown(f'{label} key', key, known)
+            elif value is not None or known is None:
+                tidy[key] = value
+        return tidy
+
+    def _offsets(self) -> list[Rule]:
+        if 'dcn_lr_mult' not in self.cfg:
+            if 'dcn_keywords' in self.cfg:
+                raise ConfigError("paramwise_cfg has 'dcn_keywords', which needs a dcn_lr_mult.")
+            return []
+        keywords = strings('dcn_keywords', self.cfg.get('dcn_keywords', DCN_KEYWORDS))
+        return [OffsetRule(number('dcn_lr_mult', self.cfg['dcn_lr_mult']), keywords)]
+
+    def _layer_decay(self) -> list[Rule]:
+        rates = {
+            number(key, self.cfg[key], at_most=1, positive=True)
+            for key in ('layer_decay_rate', 'decay_rate')
+            if key in self.cfg
+        }
+        if len(rates) > 1:
+            raise ConfigError('layer_decay_rate and decay_rate mean the same, but differ here.')
+        floor = self.cfg.get('min_lr_scale', 0)
+        return [LayerDecayRule(rate, self._layer_map(), floor) for rate in rates]
+
+    def _layer_map(self) -> Any:
+        layer_map = self.cfg.get('layer_map', 'auto')
+        num_layers = self.cfg.get('num_layers')
+        decay_type = self.cfg.get('decay_type', 'layer_wise')
+        decay_types = ('layer_wise', 'layer_wise_vit', 'stage_wise')
+        if decay_type not in decay_types:
+            raise unknown('decay_type', decay_type, decay_types)
+        if decay_type == 'stage_wise':
+            if layer_map not in ('auto', 'convnext', 'stages'):
+                raise ConfigError(f"decay_type='stage_wise' contradicts layer_map={layer_map!r}.")
+            return StagesMap(num_layers)
+        if num_layers is None:
+            return layer_map
+        if layer_map == 'auto':
+            return OpenMMLabMap(num_layers)
+        named = layer_map if isinstance(layer_map, Mapping) else {'type': layer_map}
+        return {**named, 'num_layers': num_layers}
+
+    def _user_rules(self) -> list[Rule]:
+        entries = self.cfg.get('rules', [])
+        entries = entries if isinstance(entries, list | tuple) else [entries]
+        return [rule for i, entry in enumerate(entries) for rule in self._rule(f'rules[{i}]', entry)]
+
+    def _rule(self, label: str, entry: Any) -> list[Rule]:
+        if isinstance(entry, Rule):
+            return [RegisteredRule(label, entry)]
+        if not isinstance(entry, Mapping):
+            raise ConfigError(
+                f"{label} must be a dict such as dict(match='head', lr_mult=10), not {entry!r}."
+            )
+        if 'type' in entry:
+            return [RegisteredRule(label, build(PARAM_RULES, self._tidy(label, entry)))]
+        entry = self._tidy(label, entry, _RULE_KEYS)
+        selector = Selector(label, entry)
+        rules: list[Rule] = []
+        if changes := {key: entry[key] for key in _EFFECT_KEYS if key in entry}:
+            effect = Effect(reason=selector.label, **changes)
+            if self.option_names is not None:
+                for key in effect.options.keys() - {*self.option_names}:
+                    raise unknown(f'optimizer option in {label}:', key, self.option_names)
+            rules.append(SelectRule(selector, effect))
+        if 'layer_decay_rate' in entry:
+            shared = {**self.cfg, **entry}  # the top-level map and floor are the defaults
+            rules.append(
+                LayerDecayRule(
+                    entry['layer_decay_rate'],
+                    shared.get('layer_map'),
+                    shared.get('min_lr_scale', 0),
+                    selector,
+                )
+            )
+        elif stray := entry.keys() & _LAYER_KEYS:
+            raise ConfigError(f'{label} has {min(stray)!r}, which needs a layer_decay_rate.')
+        if not rules:
+            raise ConfigError(
+                f'{selector.label} does nothing. Give it one of: {", ".join(_EFFECT_KEYS)}, '
+                'layer_decay_rate.'
+            )
+        return rules

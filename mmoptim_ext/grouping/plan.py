@@ -1,0 +1,185 @@
+"""The plan: what each tensor gets and why, and the groups that follow from it."""
+
+import copy
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ..checks import ConfigError
+from .rules import Context, Effect, Rule
+from .tensors import TensorInfo, hidden_shape
+
+
+@dataclass(frozen=True)
+class Base:
+    """The optimizer's own settings, which rules act on. None: it has no such setting."""
+
+    lr: Any
+    weight_decay: float | None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Entry:
+    """One tensor's line in the plan."""
+
+    tensor: TensorInfo
+    effects: Sequence[Effect]
+    lr: Any
+    lr_scale: float
+    weight_decay: float | None
+    weight_decay_scale: float
+    options: dict[str, Any]
+    group: str | None
+    frozen: bool
+    freeze_until: int
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def reasons(self) -> list[str]:
+        own = [] if self.tensor.param.requires_grad else ['requires_grad is False: frozen']
+        return [*own, *map(str, self.effects)] or ["no rule applies: the optimizer's own values"]
+
+    def settings(self) -> dict[str, Any]:
+        """Return this tensor's group, less the tensors."""
+        settings: dict[str, Any] = {}
+        if self.lr is not None:
+            settings.update(lr=self.lr, lr_scale=self.lr_scale)
+        if self.weight_decay is not None:
+            settings.update(
+                weight_decay=self.weight_decay, weight_decay_scale=self.weight_decay_scale
+            )
+        if self.group is not None:
+            settings['group_name'] = self.group
+        return settings | self.options
+
+
+@dataclass
+class Plan:
+    """Every tensor of a model, in the order of `named_parameters()`."""
+
+    base: Base
+    entries: list[Entry]
+    warnings: list[str] = field(default_factory=list)
+    layer_sources: list[str] = field(default_factory=list)
+
+    def groups(self) -> list[list[Entry]]:
+        """Put trainable tensors with equal settings together.
+
+        Rates come in order of first use, so that group 0, whose lr MMEngine logs, has the first
+        tensor's lr as it does under the stock constructor. At each rate no-decay comes first.
+        """
+        groups: dict[Hashable, list[Entry]] = {}
+        rank: dict[Any, int] = {}
+        for entry in self.entries:
+            if not entry.frozen:
+                rank.setdefault(entry.lr_scale, len(rank))
+                groups.setdefault(self._identity(entry), []).append(entry)
+        return sorted(
+            groups.values(), key=lambda g: (rank[g[0].lr_scale], g[0].weight_decay_scale != 0)
+        )
+
+    def _identity(self, entry: Entry) -> Hashable:
+        # Under a base of 0 all values are equal, but a schedule may yet tell the factors apart.
+        lr = entry.lr if isinstance(entry.lr, float) and self.base.lr else entry.lr_scale
+        decay = entry.weight_decay_scale if self.base.weight_decay == 0 else None
+        return lr, entry.weight_decay, decay, entry.group, _hashable(entry.options)
+
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Return new groups for an optimizer."""
+        return [
+            {
+                'params': [entry.tensor.param for entry in group],
+                'param_names': [entry.name for entry in group],
+                **copy.deepcopy(group[0].settings()),
+            }
+            for group in self.groups()
+        ]
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, Mapping):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    if isinstance(value, set):
+        return frozenset(value)
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _combine(base: Any, factors: Iterable[float], absolute: float | None) -> tuple[Any, float]:
+    """Return a value and the factor that it amounts to."""
+    if absolute is not None:
+        return absolute, absolute / float(base) if base else float(absolute > 0)
+    scale = math.prod(factors, start=1.0)
+    return (None if base is None else base * scale), scale
+
+
+def _last(values: Iterable[Any]) -> Any:
+    return next((value for value in reversed(list(values)) if value is not None), None)
+
+
+def make_entry(tensor: TensorInfo, effects: Sequence[Effect], base: Base, frozen: bool) -> Entry:
+    lr, lr_scale = _combine(base.lr, (e.lr_mult for e in effects), _last(e.lr for e in effects))
+    if lr is None and lr_scale != 1:
+        raise ConfigError(f'{tensor.name} gets an lr factor, so the optimizer needs an lr.')
+    decay, decay_scale = None, 1.0
+    if base.weight_decay is not None:
+        decay, decay_scale = _combine(
+            base.weight_decay,
+            (e.decay_mult for e in effects),
+            _last(e.weight_decay for e in effects),
+        )
+    options = {key: value for effect in effects for key, value in effect.options.items()}
+    return Entry(
+        tensor=tensor,
+        effects=effects,
+        lr=lr,
+        lr_scale=lr_scale,
+        weight_decay=decay,
+        weight_decay_scale=decay_scale,
+        options={
+            key: value
+            for key, value in options.items()  # one that repeats the optimizer's splits no group
+            if key not in base.options or _hashable(value) != _hashable(base.options[key])
+        },
+        group=_last(e.group for e in effects),
+        frozen=frozen,
+        freeze_until=max((e.freeze_until for e in effects), default=0),
+    )
+
+
+def make_plan(model: nn.Module, rules: Iterable[Rule], base: Base) -> Plan:
+    """Apply the rules to every tensor. The model is not changed."""
+    context = Context(model)
+    for rule in sorted(rules, key=lambda rule: rule.stage):
+        for tensor, effect in rule.effects(context):
+            if not isinstance(effect, Effect):
+                raise ConfigError(f'A rule must return an Effect or None, not {effect!r}.')
+            context.effects[tensor].append(effect)
+    entries = [
+        make_entry(tensor, context.effects[tensor], base, context.is_frozen(tensor))
+        for tensor in context.tensors
+    ]
+    if all(entry.frozen for entry in entries):
+        raise ConfigError(
+            f'Nothing is left to train: all {len(entries)} tensors are frozen. Narrow the rules '
+            'with freeze=True, or check requires_grad in the model.'
+        )
+    if base.weight_decay is None:
+        for reason in {e.reason for entry in entries for e in entry.effects if e.weight_decay}:
+            context.warn(f'{reason} sets a weight_decay, but this optimizer has none.')
+    return Plan(base, entries, context.warnings, context.layer_sources)
+
+
+def require_true_shapes(plan: Plan) -> None:
+    """Refuse a plan made from flattened tensors: it would drop all decay without a word."""
+    for entry in plan.entries:
+        if reason := hidden_shape(entry.tensor):
+            raise ConfigError(f'Rules cannot see the true shape of {entry.name}: {reason}.')

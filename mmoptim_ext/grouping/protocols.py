@@ -1,0 +1,63 @@
+"""The four ways in which models describe their own layers. Each returns lr factors by name."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+_JOIN_PREVIOUS = 99999  # timm's mark for "part of the layer before"
+
+
+def _spark(method: Callable, names: list[str], rate: float) -> dict[str, float]:
+    return {name: rate ** method(name)[1] for name in names}
+
+
+def _internimage(method: Callable, names: list[str], rate: float) -> dict[str, float]:
+    table = method(rate)
+    return {name: next((v for key, v in table.items() if key in name), 1.0) for name in names}
+
+
+def _mmpretrain(method: Callable, names: list[str], rate: float) -> dict[str, float]:
+    # Its backbones take a prefix, and its ResNet understands no prefix but this one.
+    prefixed = 'prefix' in inspect.signature(method).parameters
+    depths = (method(f'backbone.{n}', prefix='backbone.') if prefixed else method(n) for n in names)
+    return {name: rate ** (total - layer - 1) for name, (layer, total) in zip(names, depths)}
+
+
+def _timm_ordering(matcher: Any) -> Callable[[str], tuple]:
+    """Turn a `group_matcher()` into a key that sorts names from the stem to the top."""
+    if callable(matcher):
+        return lambda name: tuple(key) if isinstance(key := matcher(name), Iterable) else (key,)
+    patterns = []
+    for rank, spec in enumerate(matcher.values()):
+        for regex, suffix in [(spec, None)] if isinstance(spec, str) else spec or ():
+            patterns.append((rank, re.compile(regex), suffix or ()))
+
+    def key(name: str) -> tuple:
+        for rank, pattern, suffix in patterns:
+            if found := pattern.match(name):
+                return tuple(float(part) for part in (rank, *found.groups(), *suffix))
+        return (math.inf,)
+
+    return key
+
+
+def _timm(method: Callable, names: list[str], rate: float) -> dict[str, float]:
+    takes_coarse = 'coarse' in inspect.signature(method).parameters
+    ordering = _timm_ordering(method(coarse=False) if takes_coarse else method())
+    keys = {name: ordering(name) for name in names}
+    layer_of, top = {}, -1
+    for key in sorted(set(keys.values())):
+        top += top < 0 or key[-1] != _JOIN_PREVIOUS
+        layer_of[key] = top
+    return {name: rate ** (top - layer_of[key]) for name, key in keys.items()}
+
+
+#: By method name, in the order in which a model is asked.
+PROTOCOLS: Mapping[str, Callable[[Callable, list[str], float], dict[str, float]]] = {
+    'get_layer_id_and_scale_exp': _spark,
+    'lr_decay_keywords': _internimage,
+    'get_layer_depth': _mmpretrain,
+    'group_matcher': _timm,
+}

@@ -1,0 +1,113 @@
+"""What a rule is, and what it can do to a tensor."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ..checks import ConfigError, count, flag, number, read_numbers
+from .tensors import TensorInfo, list_tensors, unwrap
+
+_NOT_OPTIONS = ('params', 'param_names', 'lr', 'weight_decay')
+
+
+@dataclass(kw_only=True)
+class Effect:
+    """What one rule does to one tensor, and why.
+
+    Factors multiply. `lr` and `weight_decay` replace the product. For those two, for `group` and
+    for each of the `options`, the last rule wins.
+    """
+
+    reason: str
+    lr_mult: float = 1.0
+    decay_mult: float = 1.0
+    lr: float | None = None
+    weight_decay: float | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    group: str | None = None
+    freeze: bool = False
+    freeze_until: int = 0
+    freeze_stats: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            self._check()
+        except ConfigError as error:
+            raise ConfigError(f'{self.reason}: {error}') from None
+
+    def _check(self) -> None:
+        self.lr_mult = number('lr_mult', self.lr_mult)
+        self.decay_mult = number('decay_mult', self.decay_mult)
+        if self.lr is not None:
+            self.lr = number('lr', self.lr)
+        if self.weight_decay is not None:
+            self.weight_decay = number('weight_decay', self.weight_decay)
+        if not isinstance(self.options, Mapping):
+            raise ConfigError(f'options must be a dict, not {self.options!r}.')
+        self.options = read_numbers(self.options)
+        for key in self.options.keys() & _NOT_OPTIONS:
+            raise ConfigError(f'{key!r} cannot be an option; lr and weight_decay go beside them.')
+        if self.group is not None and not (isinstance(self.group, str) and self.group):
+            raise ConfigError(f'group must be a name, not {self.group!r}.')
+        self.freeze = flag('freeze', self.freeze)
+        self.freeze_until = count('freeze_until', self.freeze_until)
+        self.freeze_stats = flag('freeze_stats', self.freeze_stats)
+        if self.freeze_stats and not (self.freeze or self.freeze_until):
+            raise ConfigError('freeze_stats goes with freeze or freeze_until.')
+
+    def __str__(self) -> str:
+        """
+        >>> str(Effect(reason='head', lr_mult=10, decay_mult=0))
+        'head: lr x 10, no decay'
+        """
+        changes = [
+            self.lr_mult != 1 and f'lr x {self.lr_mult:.4g}',
+            self.lr is not None and f'lr = {self.lr:.4g}',
+            self.decay_mult == 0 and 'no decay',
+            self.decay_mult not in (0, 1) and f'decay x {self.decay_mult:.4g}',
+            self.weight_decay is not None and f'decay = {self.weight_decay:.4g}',
+            *(f'{key} = {value!r}' for key, value in self.options.items()),
+            self.group and f'group {self.group!r}',
+            self.freeze and 'frozen',
+            self.freeze_until and f'frozen for {self.freeze_until} updates',
+            self.freeze_stats and 'statistics held',
+        ]
+        return f'{self.reason}: {", ".join(str(c) for c in changes if c) or "x 1"}'
+
+
+class Context:
+    """The model as rules see it, and what the rules before have decided."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = unwrap(model)
+        self.tensors = list_tensors(model)
+        self.effects: dict[TensorInfo, list[Effect]] = defaultdict(list)
+        self.layered: set[TensorInfo] = set()  # no tensor gets layer decay twice
+        self.layer_sources: list[str] = []
+        self.warnings: list[str] = []
+
+    def is_frozen(self, tensor: TensorInfo) -> bool:
+        return not tensor.param.requires_grad or any(e.freeze for e in self.effects[tensor])
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+class Rule:
+    """Gives tensors an `Effect`. Override `effect`, or `effects` to look at the whole model."""
+
+    #: Rules run in order of stage, so a later stage sees what the earlier ones froze or scaled.
+    stage = 0
+
+    def effect(self, tensor: TensorInfo) -> Effect | None:
+        """Return what this rule does to one tensor, or None to leave it alone."""
+        raise NotImplementedError(f'{type(self).__name__} must define effect() or effects().')
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        for tensor in context.tensors:
+            effect = self.effect(tensor)
+            if effect is not None:
+                yield tensor, effect

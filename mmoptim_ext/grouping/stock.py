@@ -1,0 +1,123 @@
+"""MMEngine's own `paramwise_cfg` keys, as one rule with MMEngine's precedence and quirks."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from ..checks import ConfigError, nearest, number
+from .rules import Context, Effect, Rule
+from .selectors import suggest_name
+from .tensors import TensorInfo, class_names
+
+_FACTORS = (
+    'bias_lr_mult',
+    'dcn_offset_lr_mult',
+    'norm_decay_mult',
+    'bias_decay_mult',
+    'dwconv_decay_mult',
+    'flat_decay_mult',
+)
+STOCK_KEYS = ('custom_keys', 'bypass_duplicate', *_FACTORS)
+_VALUES = ('lr_mult', 'decay_mult', 'lr', 'weight_decay')
+_NORMS = {'_BatchNorm', '_InstanceNorm', 'GroupNorm', 'LayerNorm'}
+# In a custom_keys entry these would reach the group, where nothing reads them.
+_RULE_ONLY = ('freeze', 'freeze_until', 'options', 'layer_decay_rate')
+
+
+def _is_mmcv_dcn(module: nn.Module) -> bool:
+    return any(
+        base.__name__ in ('DeformConv2d', 'ModulatedDeformConv2d')
+        and base.__module__.startswith('mmcv.ops')
+        for base in type(module).__mro__
+    )
+
+
+def _full_name(tensor: TensorInfo) -> str:
+    """MMEngine matches against `prefix + '.' + name`, so a root tensor reads `.cls_token`."""
+    return tensor.name if '.' in tensor.name else f'.{tensor.name}'
+
+
+class StockRule(Rule):
+    """`option_names` are the optimizer's own, to catch misspellings in `custom_keys` entries."""
+
+    def __init__(self, cfg: Mapping[str, Any], option_names: Collection[str] = ()) -> None:
+        self.factors = {key: number(key, cfg[key]) for key in _FACTORS if key in cfg}
+        self.option_names = option_names
+        entries = cfg.get('custom_keys', {})
+        if not isinstance(entries, Mapping):
+            raise ConfigError(f'custom_keys must be a dict, not {entries!r}.')
+        # The longest key wins, and of equally long ones the first in the alphabet.
+        self.custom = {
+            str(key): self._entry(str(key), entries[key])
+            for key in sorted(entries, key=lambda key: (-len(str(key)), str(key)))
+        }
+
+    @staticmethod
+    def _entry(key: str, entry: Any) -> Effect:
+        if not isinstance(entry, Mapping):
+            raise ConfigError(
+                f'custom_keys[{key!r}] must be a dict such as dict(lr_mult=0.1), not {entry!r}.'
+            )
+        return Effect(
+            reason=f'custom_keys[{key!r}]',
+            options={k: v for k, v in entry.items() if k not in _VALUES},
+            **{k: v for k, v in entry.items() if k in _VALUES},
+        )
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        by_key = {
+            key: Effect(reason=key, **{'lr_mult' if '_lr_' in key else 'decay_mult': factor})  # type: ignore[arg-type]
+            for key, factor in self.factors.items()
+        }
+        for tensor in context.tensors:
+            name = _full_name(tensor)
+            custom = next((key for key in self.custom if key in name), None)
+            if custom is not None:
+                yield tensor, self.custom[custom]
+            elif by_key:
+                for candidates in self._candidates(tensor):
+                    key = next((k for k, holds in candidates if holds and k in by_key), None)
+                    if key is not None:
+                        yield tensor, by_key[key]
+        self._review(context)
+
+    @staticmethod
+    def _candidates(tensor: TensorInfo) -> list[list[tuple[str, bool]]]:
+        """For the lr and for the decay: the keys in order of precedence, and whether each fits."""
+        module, chain = tensor.module, tensor.owners[0]
+        prefix, _, leaf = tensor.name.rpartition('.')
+        in_dcn = len(chain) > 1 and _is_mmcv_dcn(chain[-2])
+        is_norm = bool(class_names(type(module)) & _NORMS)
+        is_conv = isinstance(module, nn.Conv2d)
+        return [
+            [
+                ('dcn_offset_lr_mult', in_dcn and is_conv and 'conv_offset' in prefix),
+                ('bias_lr_mult', leaf == 'bias' and not is_norm and not in_dcn),
+            ],
+            [
+                ('norm_decay_mult', is_norm),
+                ('bias_decay_mult', leaf == 'bias' and not in_dcn),
+                ('dwconv_decay_mult', is_conv and module.in_channels == module.groups),
+                ('flat_decay_mult', tensor.ndim == 1 and not in_dcn),
+            ],
+        ]
+
+    def _review(self, context: Context) -> None:
+        names = [_full_name(tensor) for tensor in context.tensors]
+        for key, effect in self.custom.items():
+            if not any(key in name for name in names):
+                hint = suggest_name(key, context.tensors)
+                context.warn(f'custom_keys[{key!r}] matches no tensor.{hint}')
+            for option in effect.options.keys() - {*self.option_names}:
+                meant = nearest(option, [*_VALUES, *self.option_names], cutoff=0.75)
+                if option in _RULE_ONLY:
+                    context.warn(f'{effect.reason}: {option!r} works only in `rules`.')
+                elif meant:
+                    context.warn(f'{effect.reason} has {option!r}. Did you mean {meant!r}?')
+        has_dcn = (_is_mmcv_dcn(m) for tensor in context.tensors for m in tensor.owners[0][-2:])
+        if 'dcn_offset_lr_mult' in self.factors and not any(has_dcn):
+            context.warn(
+                "dcn_offset_lr_mult has no offsets to act on: it sees only compiled mmcv's "
+                'deformable convolutions. dcn_lr_mult goes by names, and works on any model.'
+            )

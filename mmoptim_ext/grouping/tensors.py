@@ -1,0 +1,135 @@
+"""The tensors of a model, under the names and shapes that its author gave them."""
+
+import functools
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mmengine.model import is_model_wrapper
+from torch import nn
+
+# Children that torch.compile, FSDP and activation checkpointing put around a module.
+TRANSPARENT = ('_orig_mod', '_fsdp_wrapped_module', '_checkpoint_wrapped_module')
+
+
+@dataclass(eq=False)
+class TensorInfo:
+    """One parameter, as rules see it.
+
+    `names` and `owners` have one entry for each place that a tied tensor is used in. An owner is
+    the chain of modules from the model down to the one that holds the tensor. `shape` is the
+    true shape, also where `param` is only a shard.
+    """
+
+    param: nn.Parameter
+    shape: tuple[int, ...]
+    names: list[str]
+    owners: list[tuple[nn.Module, ...]]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.owners[0][-1]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def join(prefix: str, name: str) -> str:
+    return f'{prefix}.{name}' if prefix and name else prefix or name
+
+
+def relative(name: str, prefix: str) -> str | None:
+    """Return `name` as the module at `prefix` knows it, or None if it lies outside."""
+    if not prefix:
+        return name
+    return name[len(prefix) + 1 :] if name.startswith(prefix + '.') else None
+
+
+def unwrap(module: Any) -> nn.Module:
+    """Look through DDP, FSDP and torch.compile. A child that is merely named `module` stays."""
+    inner = dict(module.named_children())
+    for name in TRANSPARENT:
+        if name in inner:
+            return unwrap(inner[name])
+    if hasattr(module, 'module') and is_model_wrapper(module):
+        return unwrap(module.module)
+    return module
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Return the unwrapped children; one that is registered twice appears under both names."""
+    # named_children() would drop the second name.
+    registered = getattr(module, '_modules', None) or dict(module.named_children())
+    return [(name, unwrap(child)) for name, child in registered.items() if child is not None]
+
+
+def walk(
+    module: nn.Module, path: str = '', above: tuple[nn.Module, ...] = ()
+) -> Iterator[tuple[str, tuple[nn.Module, ...]]]:
+    """Yield the path of every module, with the chain of modules that ends in it."""
+    chain = (*above, module)
+    yield path, chain
+    for name, child in children(module):
+        if not any(child is ancestor for ancestor in chain):
+            yield from walk(child, join(path, name), chain)
+
+
+def fsdp_units(model: nn.Module) -> list[Any]:
+    """Return the FSDP1 wrappers in a model, outermost first."""
+    fsdp = sys.modules.get('torch.distributed.fsdp')
+    return fsdp.FullyShardedDataParallel.fsdp_modules(model) if fsdp else []
+
+
+def _unsharded_shapes(model: nn.Module) -> dict[int, tuple[int, ...]]:
+    """FSDP1 makes every tensor flat. Gather one unit at a time to see the true shapes."""
+    shapes = {}
+    for unit in fsdp_units(model):  # an inner unit corrects what the outer one saw of it
+        with unit.summon_full_params(unit, recurse=False, writeback=False):
+            shapes.update({id(p): tuple(p.shape) for p in unit.parameters()})
+    return shapes
+
+
+def list_tensors(model: nn.Module) -> list[TensorInfo]:
+    """List each parameter once, frozen ones too, in the order of `named_parameters()`."""
+    shapes = _unsharded_shapes(model)
+    found: dict[int, TensorInfo] = {}
+    for path, chain in walk(unwrap(model)):
+        for name, param in chain[-1].named_parameters(recurse=False, remove_duplicate=False):
+            if id(param) not in found:
+                shape = shapes[id(param)] if id(param) in shapes else _shape(param)
+                found[id(param)] = TensorInfo(param, shape, [], [])
+            found[id(param)].names.append(join(path, name))
+            found[id(param)].owners.append(chain)
+    return list(found.values())
+
+
+def _shape(param: nn.Parameter) -> tuple[int, ...]:
+    if isinstance(param, nn.UninitializedParameter):
+        return ()
+    # DeepSpeed's ZeRO-3 empties the tensor and keeps the shape beside it.
+    return tuple(param.ds_shape if hasattr(param, 'ds_shape') else param.shape)
+
+
+def hidden_shape(tensor: TensorInfo) -> str | None:
+    """Say why a tensor's true shape cannot be had, if it cannot."""
+    if 'FlatParameter' in class_names(type(tensor.param)) or tensor.name.endswith('_flat_param'):
+        return 'FSDP has merged several tensors into it; wrap the model with use_orig_params=True'
+    if isinstance(tensor.param, nn.UninitializedParameter):
+        return 'its lazy module has not run yet; call the model once before building the optimizer'
+    return None
+
+
+@functools.cache
+def class_names(cls: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in cls.__mro__)
