@@ -1,0 +1,97 @@
+"""Show the lr and weight decay that a config gives each tensor, and why."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..checks import ConfigError, count
+from .config import add_config_arguments, load_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    view = parser.add_mutually_exclusive_group().add_argument
+    view('--why', metavar='NAME', help='show the rules behind the tensors that match NAME')
+    view('--diff', metavar='OTHER_CONFIG', help='list the tensors that differ; exit 1 if any do')
+    add('--json', action='store_true', help='print JSON, and nothing else, on standard output')
+    add('--plot', metavar='FILE', type=Path, help='draw the schedules as a .png, .pdf or .svg')
+    add('--html', metavar='FILE', type=Path, help='write one page with the plots and all tensors')
+    add('--iters-per-epoch', metavar='N', type=int, help='stands in for the data set')
+    add('--strict', action='store_true', help='exit 1 if there are warnings')
+
+
+@contextlib.contextmanager
+def _keep_stdout_clean() -> Iterator[None]:
+    """Send what configs and models print, from Python or not, to standard error."""
+    sys.stdout.flush()
+    saved, level = os.dup(1), logging.root.manager.disable
+    os.dup2(2, 1)
+    logging.disable(logging.WARNING)  # the stock constructor logs several lines for each tensor
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(level)
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ConfigError(f'Cannot write {path}: {error.strerror}.') from None
+
+
+def run(args: argparse.Namespace) -> int:
+    # Imported here, so that `train` and `test` do not wait for matplotlib.
+    from ..explain import diff, page, plot, records, schedule, terminal
+    from ..explain.build import explain
+
+    if args.iters_per_epoch is not None:
+        count('--iters-per-epoch', args.iters_per_epoch, at_least=1)
+    if args.plot:
+        plot.check_format(args.plot)
+    differences = []
+    with _keep_stdout_clean():
+        cfg = load_config(args.config, args.cfg_options)
+        explanation = explain(cfg, str(args.config), args.iters_per_epoch)
+        chosen = explanation.tensors(args.why)
+        if args.diff:
+            other = explain(load_config(args.diff), args.diff, args.iters_per_epoch)
+            differences = diff.compare(explanation, other)
+        if args.plot or args.html:
+            figure = plot.draw(explanation, schedule.simulate(explanation))
+        if args.plot:
+            with _writing(args.plot):
+                plot.save(figure, args.plot)
+        if args.html:
+            with _writing(args.html):
+                args.html.write_text(page.render(explanation, figure), encoding='utf-8')
+
+    if args.json:
+        data = records.as_json(explanation, chosen)
+        if args.diff:
+            data['differences'] = records.differences_as_json(differences)
+        print(json.dumps(data, indent=1))
+        for note in explanation.notes:
+            print(f'note: {note}', file=sys.stderr)
+    else:
+        console = terminal.open_console()
+        if args.diff:
+            terminal.show_differences(console, explanation, other, differences)
+        elif args.why is not None:
+            terminal.show_reasons(console, chosen)
+        else:
+            terminal.show_groups(console, explanation)
+        terminal.show_remarks(console, explanation)
+    return int(bool(differences or (args.strict and explanation.warnings)))

@@ -1,0 +1,1 @@
+"""What `mmoptim explain` works out from a config, and the ways in which it shows that."""
