@@ -1,0 +1,204 @@
+"""LAMB (You et al. 2020): Adam's direction, with a step in proportion to each tensor's norm."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from mmengine.registry import OPTIMIZERS
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..checks import ConfigError, flag, number
+from ..registry import register
+from . import fused, lamb_update, shards
+from .lamb_update import Settings, Slot
+
+__all__ = ['FastLamb']
+
+_MOMENTS = ('exp_avg', 'exp_avg_sq')
+
+
+@register(OPTIMIZERS)
+class FastLamb(Optimizer):
+    """LAMB, with no gradient clipping of its own.
+
+        u = m^ / (sqrt(v^) + eps) + weight_decay * w
+        w -= lr * u * min(|w|, max_weight_norm) / |u|       (the ratio is 1 if a norm is 0)
+
+    The moments are float32 beside half-precision weights. Under FSDP the norms are those of the
+    whole tensor.
+
+    Args:
+        bias_correction: False uses the raw moments in place of m^ and v^.
+        max_weight_norm: A cap on |w| in the ratio.
+        always_adapt: False leaves out the ratio for groups with no weight decay.
+
+    Attributes:
+        shard_groups: For FSDP1, the process group over which each parameter is split.
+
+    >>> weight = torch.nn.Parameter(torch.tensor([3.0, 4.0]))
+    >>> weight.grad = torch.tensor([1.0, 0.0])
+    >>> FastLamb([weight], lr=0.1, weight_decay=0).step()
+    >>> weight.data
+    tensor([2.5000, 4.0000])
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        bias_correction: bool = True,
+        max_weight_norm: float | None = None,
+        always_adapt: bool = True,
+    ) -> None:
+        defaults = {
+            'lr': lr,
+            'betas': betas,
+            'eps': eps,
+            'weight_decay': weight_decay,
+            'bias_correction': bias_correction,
+            'max_weight_norm': max_weight_norm,
+            'always_adapt': always_adapt,
+        }
+        super().__init__(params, _checked(defaults))
+        self.shard_groups: dict[Tensor, Any] = {}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        param_group.update(_checked(self.defaults | param_group))
+        super().add_param_group(param_group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault('shard_groups', {})
+        for group in self.param_groups:  # timm's groups lack some options, and hold the count
+            for key, value in self.defaults.items():
+                group.setdefault(key, value)
+            shared_step = group.pop('step', 0)
+            for param in group['params']:
+                if saved := self.state.get(param):
+                    saved['step'] = int(saved.get('step', shared_step))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load as torch does, but without rounding the moments to the dtype of the weights."""
+        final: dict[str, Any] = {}
+
+        def restore_moments(_: Optimizer) -> None:
+            for group, saved_group in zip(self.param_groups, final['param_groups']):
+                for param, index in zip(group['params'], saved_group['params']):
+                    saved = final['state'].get(index, {})
+                    for key in saved.keys() & _MOMENTS:
+                        moment = saved[key].to(param.device, _moment_dtype(param), copy=True)
+                        self.state[param][key] = moment
+
+        # Other pre-hooks may reorder the state, so ours has to be the last.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, loaded: final.update(loaded)),
+            self.register_load_state_dict_post_hook(restore_moments, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        # The learning rate is no part of the key, so layer decay does not break up batches.
+        alike: dict[tuple, list] = defaultdict(list)
+        split: dict[tuple, list] = defaultdict(list)
+        for group in self.param_groups:
+            options, lr = _options(group), float(group['lr'])
+            for param in group['params']:
+                holders = shards.holders(param, self.shard_groups)
+                if holders:  # even with no gradient here: the other processes may have one
+                    split[holders].append((param, group))
+                elif param.grad is not None:
+                    slot, step = self._begin(param, group)
+                    key = (options, step, slot[0].shape, param.dtype, param.device)
+                    if all(map(Tensor.is_contiguous, slot)) and type(slot[0]) in fused.PLAIN_TYPES:
+                        alike[key].append((slot, lr))
+                    else:
+                        lamb_update.update(Slot(*slot), Settings(*options, step), lr)
+
+        for (options, step, *_), members in alike.items():
+            slots, lrs = zip(*members)
+            settings = Settings(*options, step)
+            if lamb_update.can_batch(slots[0][0]):
+                lamb_update.update_alike(slots, settings, list(lrs))
+            else:
+                for slot, lr in members:
+                    lamb_update.update(Slot(*slot), settings, lr)
+        for holders, members in split.items():
+            self._step_shards(members, holders)
+        return loss
+
+    def _begin(self, param: Tensor, group: dict[str, Any]) -> tuple[tuple[Tensor, ...], float]:
+        """Count a step; return this process's tensors, and the step for bias correction."""
+        grad: Any = param.grad
+        if grad.layout is not torch.strided or param.is_complex():
+            raise ConfigError('FastLamb supports neither sparse gradients nor complex weights.')
+        state, dtype = self.state[param], _moment_dtype(param)
+        if not state:
+            state.update({key: torch.zeros_like(param, dtype=dtype) for key in _MOMENTS}, step=0)
+        for key in _MOMENTS:
+            moment = state[key]
+            if moment.shape != param.shape:
+                raise ConfigError(
+                    f'{key} has shape {tuple(moment.shape)} and its parameter '
+                    f'{tuple(param.shape)}: the optimizer state is from another model.'
+                )
+            if moment.dtype is not dtype or moment.device != param.device:  # the model was moved
+                state[key] = moment.to(param.device, dtype)
+        state['step'] = step = int(state['step']) + 1
+
+        slot: tuple[Tensor, ...] = (param, grad, state['exp_avg'], state['exp_avg_sq'])
+        if type(param) not in fused.PLAIN_TYPES:
+            slot = tuple(shards.local(tensor, param) for tensor in slot)
+        if not slot[0].is_contiguous():  # in memory order, channels-last is contiguous too
+            order = sorted(range(param.ndim), key=slot[0].stride, reverse=True)
+            slot = tuple(tensor.permute(order) for tensor in slot)
+        return slot, step if group['bias_correction'] else math.inf
+
+    def _step_shards(self, members: list[tuple[Tensor, dict]], holders: tuple) -> None:
+        """Update tensors that are split over `holders`, with one reduction for all their norms."""
+        squares = torch.zeros(len(members), 2, dtype=torch.float64, device=members[0][0].device)
+        begun = []
+        for row, (param, group) in enumerate(members):
+            if param.grad is not None:
+                tensors, step = self._begin(param, group)
+                slot, settings = Slot(*tensors), Settings(*_options(group), step)
+                squares[row] = lamb_update.advance(slot, settings)
+                begun.append((row, slot, settings, float(group['lr'])))
+        squares = shards.add_up(squares, holders)
+        for row, slot, settings, lr in begun:
+            lamb_update.apply(slot, settings, lr, squares[row].to(slot.exp_avg))
+
+
+def _moment_dtype(param: Tensor) -> torch.dtype:
+    return torch.float64 if param.dtype is torch.float64 else torch.float32
+
+
+def _options(group: dict[str, Any]) -> tuple[float, float, float, float, float | None, bool]:
+    """Return the fields of `Settings` that a group decides."""
+    (beta1, beta2), decay = group['betas'], group['weight_decay']
+    adapt = group['always_adapt'] or decay != 0
+    return beta1, beta2, group['eps'], decay, group['max_weight_norm'], adapt
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    """Return FastLamb's own options from `options`, or say which is wrong."""
+    betas, cap = options['betas'], options['max_weight_norm']
+    if not isinstance(betas, list | tuple) or len(betas) != 2 or 1 in betas:
+        raise ConfigError(f'betas must be two numbers in [0, 1), not {betas!r}.')
+    return {
+        **{key: number(key, options[key]) for key in ('lr', 'eps', 'weight_decay')},
+        **{key: flag(key, options[key]) for key in ('bias_correction', 'always_adapt')},
+        'betas': tuple(number('betas', beta, at_most=1) for beta in betas),
+        'max_weight_norm': None if cap is None else number('max_weight_norm', cap, positive=True),
+    }

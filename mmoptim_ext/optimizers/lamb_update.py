@@ -1,0 +1,190 @@
+"""The arithmetic of LAMB, twice: in batches through a fused kernel, and in public operations."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import fused
+
+__all__ = ['Settings', 'Slot', 'advance', 'apply', 'can_batch', 'update', 'update_alike']
+
+# Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
+_CPU_BATCH = 2**19
+_MAX_BATCH = 2**21  # 8 MB in float32, and no path holds more than four such temporaries
+
+
+class Settings(NamedTuple):
+    """All that an update depends on, apart from the tensors and the learning rate."""
+
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    max_weight_norm: float | None
+    adapt: bool
+    step: float  # infinite for no bias correction: beta ** step is then 0
+
+
+class Slot(NamedTuple):
+    """A weight and the tensors of its shape."""
+
+    weight: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+def trust_ratio(weight_norm: Tensor, update_norm: Tensor, cap: float | None) -> Tensor:
+    """Return min(|w|, cap) / |u|, or 1 where either norm is 0."""
+    capped = weight_norm if cap is None else weight_norm.clamp(max=cap)
+    return torch.where(torch.minimum(weight_norm, update_norm) > 0, capped / update_norm, 1.0)
+
+
+# The plain path: any device, dtype and strides.
+
+
+def update(slot: Slot, settings: Settings, lr: float) -> None:
+    """Take one step on a whole tensor."""
+    if slot.weight.numel() > _batch_size(slot.weight):
+        apply(slot, settings, lr, advance(slot, settings))
+        return
+    _update_moments(slot, settings)
+    direction = _direction(slot, settings)
+    if settings.adapt:
+        norms = _norm(slot.weight, direction.dtype), _norm(direction, direction.dtype)
+        direction.mul_(trust_ratio(*norms, settings.max_weight_norm))
+    slot.weight.add_(direction, alpha=-lr)
+
+
+def advance(slot: Slot, settings: Settings) -> Tensor:
+    """Update the moments; return the squared norms of the weight and of its update."""
+    dtype = slot.exp_avg.dtype
+    squares = slot.exp_avg.new_zeros(2)
+    for piece in _pieces(slot):
+        _update_moments(piece, settings)
+        if settings.adapt:
+            norms = _norm(piece.weight, dtype), _norm(_direction(piece, settings), dtype)
+            squares += torch.stack(norms).square()
+    return squares
+
+
+def apply(slot: Slot, settings: Settings, lr: float, squares: Tensor) -> None:
+    """Finish what `advance` began. The update is computed again, as keeping it costs memory."""
+    weight_norm, update_norm = squares.sqrt()
+    trust = trust_ratio(weight_norm, update_norm, settings.max_weight_norm)
+    for piece in _pieces(slot):
+        piece.weight.add_(_direction(piece, settings).mul_(trust), alpha=-lr)
+
+
+def _update_moments(slot: Slot, settings: Settings) -> None:
+    grad = slot.grad.to(slot.exp_avg.dtype)
+    slot.exp_avg.lerp_(grad, 1 - settings.beta1)
+    slot.exp_avg_sq.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
+
+
+def _direction(slot: Slot, settings: Settings) -> Tensor:
+    """Return u = m^ / (sqrt(v^) + eps) + decay * w."""
+    correction1 = 1 - settings.beta1**settings.step
+    correction2 = math.sqrt(1 - settings.beta2**settings.step)
+    root = slot.exp_avg_sq.sqrt().add_(settings.eps * correction2)
+    direction = torch.div(slot.exp_avg, root, out=root).mul_(correction2 / correction1)
+    if settings.weight_decay:
+        direction.add_(slot.weight, alpha=settings.weight_decay)
+    return direction
+
+
+def _norm(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=dtype)
+
+
+def _batch_size(tensor: Tensor) -> int:
+    return _CPU_BATCH if tensor.is_cpu else _MAX_BATCH * 4 // max(4, tensor.element_size())
+
+
+def _pieces(slot: Slot) -> Iterator[Slot]:
+    """Halve a slot until its pieces are no larger than a batch."""
+    weight = slot.weight
+    if weight.numel() <= _batch_size(weight):
+        yield slot
+        return
+    outermost = max(range(weight.ndim), key=lambda dim: (weight.size(dim) > 1, weight.stride(dim)))
+    for half in zip(*(tensor.chunk(2, outermost) for tensor in slot)):
+        yield from _pieces(Slot(*half))
+
+
+# The fast path: contiguous tensors of one shape, stacked so that most operations run once a batch.
+
+
+def can_batch(weight: Tensor) -> bool:
+    """Say whether `update_alike` takes tensors like this one."""
+    if weight.element_size() < 4 and weight.numel() > _MAX_BATCH:
+        return False  # the float32 copies would be several times the size of the tensor
+    return weight.numel() > 0 and _kernel_works(weight.device, weight.dtype)
+
+
+def update_alike(slots: Sequence[Sequence[Tensor]], settings: Settings, lrs: list[float]) -> None:
+    """Take one step on contiguous slots of one shape, dtype and device."""
+    weight = slots[0][0]
+    size = max(1, _batch_size(weight) // weight.numel())
+    for start in range(0, len(slots), size):
+        _update_batch(slots[start : start + size], settings, lrs[start : start + size])
+
+
+def _update_batch(slots: Sequence[Sequence[Tensor]], settings: Settings, lrs: list[float]) -> None:
+    weights, grads, exp_avgs, exp_avg_sqs = zip(*slots)
+    dtype = exp_avgs[0].dtype
+    scratch = torch.stack(weights).to(dtype)
+    if grads[0].dtype != dtype:
+        grads = torch.stack(grads).to(dtype).unbind()
+    updates, rows = scratch.unbind(), scratch.view(len(slots), -1)
+    weight_norms = _row_norms(rows)
+
+    # AdamW computes w * (1 - lr * decay) - lr * m^ / (sqrt(v^) + eps). With lr = -1 and one
+    # taken off the decay, that turns our copy of w into LAMB's u.
+    options = {
+        'lr': -1.0,
+        'weight_decay': settings.weight_decay - 1,
+        'betas': (settings.beta1, settings.beta2),
+        'eps': settings.eps,
+    }
+    steps = [rows.new_full((), settings.step, dtype=torch.float32)] * len(slots)
+    fused.adam(options, steps, updates, grads, exp_avgs, exp_avg_sqs, decoupled=True)
+
+    rates = torch.tensor(lrs, dtype=dtype, device='cpu').to(rows.device, non_blocking=True)
+    if settings.adapt:
+        rates *= trust_ratio(weight_norms, _row_norms(rows), settings.max_weight_norm)
+    if len(slots) == 1:
+        weights[0].addcmul_(updates[0], rates[0], value=-1)
+    else:
+        rows *= rates.unsqueeze(1)
+        fused.subtract(weights, updates)
+
+
+def _row_norms(rows: Tensor) -> Tensor:
+    if len(rows) == 1 and rows.is_cpu:  # torch would reduce a lone row on one thread
+        return rows[0].dot(rows[0]).sqrt().view(1)
+    return torch.linalg.vector_norm(rows, dim=1)
+
+
+@functools.cache
+def _kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
+    """Try the fast path against the plain one, once for each device and dtype."""
+    if device.type not in fused.DEVICE_TYPES:
+        return False
+    wide = torch.promote_types(dtype, torch.float32)
+    ramp = torch.linspace(0.5, 1.5, 150, dtype=wide, device=device).view(2, -1)
+    whole = ramp.to(dtype), ramp.cos().to(dtype), ramp.sin(), ramp.square()
+    fast, plain = ([Slot(*(t[i].clone() for t in whole)) for i in range(2)] for _ in range(2))
+    for step in (2, math.inf):
+        settings = Settings(0.8, 0.9, 1e-3, 0.3, None, True, step)
+        try:
+            update_alike(fast, settings, [0.25, 0.25])
+        except fused.REFUSALS:
+            return False
+        for slot in plain:
+            update(slot, settings, 0.25)
+    return all(fused.agree(ours, theirs) for ours, theirs in zip(fast, plain))

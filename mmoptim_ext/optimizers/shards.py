@@ -1,0 +1,47 @@
+"""Where the rest of a tensor is, when FSDP has split it between processes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+__all__ = ['add_up', 'holders', 'local']
+
+
+def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:
+    """Return the process groups over which `param` is split; none if it is whole.
+
+    A DTensor says so itself. FSDP1's shards are looked up in `known`, and if that is empty are
+    taken to be split over all processes.
+    """
+    if hasattr(param, 'placements'):
+        mesh = param.device_mesh
+        group_of = getattr(mesh, 'get_group', None) or mesh.get_dim_groups  # its name in torch 2.1
+        split = [dim for dim, place in enumerate(param.placements) if not place.is_replicate()]
+        return tuple(group_of(dim) for dim in split)
+    if known:
+        return (known[param],) if param in known else ()
+    if hasattr(param, '_fsdp_flattened') and dist.is_initialized():
+        return (dist.group.WORLD,)
+    return ()
+
+
+def local(tensor: Any, param: Any) -> Tensor:
+    """Return the part of `tensor` that goes with this process's part of `param`."""
+    if not hasattr(tensor, 'placements'):
+        return tensor
+    if tensor.placements != param.placements:  # a gradient that is still a partial sum
+        tensor = tensor.redistribute(param.device_mesh, param.placements)
+    return tensor.to_local()
+
+
+def add_up(values: Tensor, groups: tuple[Any, ...]) -> Tensor:
+    """Return the sum of `values` over the processes of all `groups`."""
+    device = values.device
+    for group in groups:
+        if values.is_cpu and dist.get_backend(group) == 'nccl':  # offloaded parameters
+            values = values.to(torch.cuda.current_device())
+        dist.all_reduce(values, group=group)
+    return values.to(device)
