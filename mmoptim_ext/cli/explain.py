@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..checks import ConfigError, count
 from .config import add_config_arguments, load_config
+from .mistakes import as_config_errors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         plot.check_format(args.plot)
     differences = []
-    with _keep_stdout_clean():
+    with _keep_stdout_clean(), as_config_errors():
         cfg = load_config(args.config, args.cfg_options)
         explanation = explain(cfg, str(args.config), args.iters_per_epoch)
         chosen = explanation.tensors(args.why)

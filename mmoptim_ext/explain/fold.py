@@ -1,7 +1,6 @@
 """Writes many tensor names in few lines, and loses none."""
 
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -41,7 +40,8 @@ def shared_prefix(names: Iterable[str]) -> str:
     >>> shared_prefix(['a.b1.w', 'a.b2.w'])
     'a.'
     """
-    return ''.join(f'{s}.' for s in os.path.commonprefix([n.split('.')[:-1] for n in names]))
+    columns = zip(*(name.split('.')[:-1] for name in names))
+    return ''.join(f'{c[0]}.' for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
 
 
 def one_line(names: Iterable[str]) -> str:

@@ -1,0 +1,84 @@
+"""What is known of a config, for the views to show."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmengine.config import Config
+
+from ..checks import ConfigError
+from ..grouping.plan import Entry, Plan
+from ..grouping.selectors import segment_pattern, suggest_name
+
+# Constructors note these in their groups, or they pick a kernel. None changes an update.
+_NOT_SETTINGS = frozenset(
+    {'lr', 'weight_decay', 'lr_scale', 'weight_decay_scale', 'layer_id', 'name', 'fused', 'foreach'}
+)
+
+
+@dataclass
+class Part:
+    """One optimizer. `name` is its key in an OptimWrapperDict, or ''."""
+
+    name: str
+    plan: Plan
+    optimizer: str
+    defaults: dict[str, Any]
+    accumulation: int
+    groups_built: int
+
+    def options(self, entry: Entry) -> dict[str, Any]:
+        """Return the options in which a tensor departs from the optimizer's own."""
+        return {key: value for key, value in entry.options.items() if key not in _NOT_SETTINGS}
+
+    def settings(self, entry: Entry) -> dict[str, Any]:
+        """Return all that decides a tensor's first update."""
+        if entry.frozen:
+            return {'frozen': True}
+        return {
+            'frozen': False,
+            'optimizer': self.optimizer,
+            'lr': plain(entry.lr),
+            'weight_decay': entry.weight_decay or 0.0,
+            'freeze_until': entry.freeze_until,
+            'freeze_stats': any(effect.freeze_stats for effect in entry.effects),
+            **{key: v for key, v in self.defaults.items() if key not in _NOT_SETTINGS},
+            **self.options(entry),
+        }
+
+
+@dataclass
+class Explanation:
+    """Warnings are about mistakes in the config. Notes are about the explanation itself."""
+
+    path: str
+    cfg: Config
+    constructor: str
+    parts: list[Part]
+    iters_per_epoch: int | None
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def tensors(self, pattern: str | None = None) -> list[tuple[Part, Entry]]:
+        """Return all tensors, or those that `pattern` matches as in a rule, else as text."""
+        found = [(part, entry) for part in self.parts for entry in part.plan.entries]
+        if pattern is None:
+            return found
+        for test in (segment_pattern(pattern).search, lambda name: pattern in name):
+            if chosen := [(p, e) for p, e in found if any(map(test, e.tensor.names))]:
+                return chosen
+        hint = suggest_name(pattern, [entry.tensor for _, entry in found])
+        raise ConfigError(f'--why {pattern!r} matches no tensor.{hint}')
+
+
+def plain(value: Any) -> Any:
+    """Return a group's value as data that JSON can hold."""
+    if hasattr(value, 'tolist'):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if isinstance(value, int | float | str | None) else repr(value)

@@ -1,0 +1,110 @@
+"""Finds the reasons behind the groups of a constructor that gives none."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmengine.optim import DefaultOptimWrapperConstructor
+from torch import nn
+
+from ..checks import ConfigError, suggest
+from ..grouping.paramwise import PARAMWISE_KEYS
+from ..grouping.plan import Base, Entry, make_entry
+from ..grouping.rules import Context, Effect
+from ..grouping.stock import STOCK_KEYS, StockRule
+from .explanation import Part
+
+
+class WatchedKeys(dict):
+    """A `paramwise_cfg` that records which of its keys are read."""
+
+    def __init__(self, cfg: Mapping[str, Any]) -> None:
+        super().__init__(cfg)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def __getattr__(self, key: str) -> Any:  # as a ConfigDict allows
+        if key in self:
+            return self[key]
+        raise AttributeError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.read.add(key)
+        return super().pop(key, *default)
+
+    # After a copy or a loop there is no telling, so all keys count as read.
+    def __iter__(self) -> Iterator[str]:
+        self.read.update(self.keys())
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self.read.update(self.keys())
+        return super().items()
+
+    def forget_checks(self, constructor: Any) -> None:
+        """The stock `__init__` reads `custom_keys` only to check its type."""
+        if type(constructor).__init__ is DefaultOptimWrapperConstructor.__init__:
+            self.read.clear()
+
+
+def _ignored(cfg: WatchedKeys, author: str) -> Iterator[str]:
+    for key in [key for key in cfg.keys() if key not in cfg.read]:  # noqa: SIM118
+        if key in PARAMWISE_KEYS and key not in STOCK_KEYS:
+            hint = " It works with constructor='GroupedOptimWrapperConstructor'."
+        else:
+            hint = '' if key in STOCK_KEYS else suggest(key, [*STOCK_KEYS, *cfg.read])
+        if key != '_scope_':
+            yield f'{author} ignores paramwise_cfg[{key!r}].{hint}'
+
+
+def _agree(a: Any, b: Any) -> bool:
+    return a is b if a is None or b is None else math.isclose(a, b, rel_tol=1e-9)
+
+
+def _reasons(entry: Entry, stock: list[Effect], base: Base, author: str) -> list[Effect]:
+    """Credit MMEngine's keys with the values that they predict, and the author with the rest."""
+    predicted = make_entry(entry.tensor, stock, base, frozen=False)
+    own: dict[str, Any] = {}
+    for value, factor in (('lr', 'lr_mult'), ('weight_decay', 'decay_mult')):
+        actual, start = getattr(entry, value), getattr(base, value)
+        if not _agree(actual, getattr(predicted, value)):
+            stock = [e for e in stock if getattr(e, factor) == 1 and getattr(e, value) is None]
+            own |= {factor: actual / float(start)} if start else {value: actual}
+    return [*stock, Effect(reason=f'set by {author}', **own)] if own else stock
+
+
+def add_reasons(parts: list[Part], model: nn.Module, cfg: WatchedKeys, author: str) -> list[str]:
+    """Replace the effects of adopted entries by what is known of their cause. Return warnings."""
+    context = Context(model)
+    by_param: dict[int, list[Effect]] = {}
+    used = {key: value for key, value in dict.items(cfg) if key in cfg.read and value is not None}
+    with contextlib.suppress(ConfigError):  # another project may give these keys another form
+        option_names = {name for part in parts for name in part.defaults}
+        for tensor, effect in StockRule(used, option_names).effects(context):
+            by_param.setdefault(id(tensor.param), []).append(effect)
+    for part in parts:
+        part.plan.entries = [
+            dataclasses.replace(
+                e, effects=_reasons(e, by_param.get(id(e.tensor.param), []), part.plan.base, author)
+            )
+            for e in part.plan.entries
+        ]
+    # A key that matches tensors, and is behind the values of none of them.
+    matched = {effect.reason: None for effects in by_param.values() for effect in effects}
+    entries = [entry for part in parts for entry in part.plan.entries]
+    credited = {effect.reason for entry in entries for effect in entry.effects}
+    live = {e.reason for entry in entries for e in by_param.get(id(entry.tensor.param), [])}
+    overruled = [
+        f'{reason} matches tensors, but {author} gives none of them its values.'
+        for reason in matched
+        if reason in live - credited
+    ]
+    return [*context.warnings, *_ignored(cfg, author), *overruled]

@@ -1,0 +1,168 @@
+"""Draws lr and weight decay over the run, and lr by layer."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from ..checks import unknown
+from ..grouping.plan import Entry
+from .explanation import Explanation, Part
+from .fold import shared_prefix
+from .layers import by_layer
+from .schedule import Curves
+from .words import counted
+
+_FORMATS = ('.png', '.pdf', '.svg')
+_MOST_IN_LEGEND = 6
+_MOST_TICKS = 22
+_STYLE: Any = {
+    'font.size': 9,
+    'axes.titlesize': 10,
+    'axes.titlelocation': 'left',
+    'axes.spines.top': False,
+    'axes.spines.right': False,
+    'axes.grid': True,
+    'axes.axisbelow': True,
+    'axes.formatter.limits': (-2, 5),
+    'axes.formatter.use_mathtext': True,
+    'grid.color': '0.92',
+    'legend.frameon': False,
+    'legend.fontsize': 8,
+    'lines.linewidth': 1.4,
+    'pdf.fonttype': 42,  # publishers refuse Type 3
+    'svg.hashsalt': 'mmoptim',  # the same config gives the same file
+}
+
+
+def _literal(text: str) -> str:
+    return text.replace('$', r'\$')
+
+
+def _lr(entry: Entry) -> float:
+    return float(entry.lr or 0)
+
+
+def _colours(values: set[float]) -> dict[float, Any]:
+    shades = np.linspace(0.85, 0.05, len(values)) if len(values) > 1 else [0.3]
+    return dict(zip(sorted(values), map(mpl.colormaps['viridis'], shades)))
+
+
+def _distinct(values: np.ndarray) -> list[list[int]]:
+    """Put together the columns that draw the same line, highest first."""
+    same: dict[bytes, list[int]] = {}
+    for column in np.argsort(-values.max(axis=0), kind='stable'):
+        same.setdefault(values[:, column].astype(np.float32).tobytes(), []).append(int(column))
+    return list(same.values())
+
+
+def _label(groups: list[list[Entry]]) -> str:
+    entries = [entry for group in groups for entry in group]
+    named = {entry.group for entry in entries}
+    name = named.pop() if len(named) == 1 else None
+    name = name or shared_prefix(entry.name for entry in entries).rstrip('.')
+    return _literal(f'{name}{", " * bool(name)}{counted(len(entries), "tensor")}')
+
+
+def _over_time(
+    axes: Any, curves: Curves, values: np.ndarray, groups: list[list[Entry]], colours: list[Any]
+) -> None:
+    run = curves.run
+    x = curves.iterations / run.epoch_length if run.epochs else curves.iterations
+    lines = _distinct(values)
+    drawn = [axes.plot(x, values[:, c[0]], color=colours[c[0]], clip_on=False)[0] for c in lines]
+    for order, line in enumerate(drawn):
+        line.set_zorder(3 + 1 / (1 + order))
+    has_legend = len(lines) <= _MOST_IN_LEGEND
+    if has_legend:
+        axes.legend(drawn, [_label([groups[c] for c in line]) for line in lines], loc='best')
+    headroom = 1.05 + has_legend * 0.11 * len(lines)
+    axes.set_xlim(0, run.epochs or run.iterations)
+    axes.set_ylim(0, values.max() * headroom or 1)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 4, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=''))
+    guess = f' (assuming {run.epoch_length:,} iterations an epoch)' if run.assumed else ''
+    axes.set_xlabel(('epoch' if run.epochs else 'iteration') + guess)
+
+
+def _short(label: str) -> str:
+    return _literal(label if len(label) <= 24 else f'…{label[-23:]}')
+
+
+def _over_layers(axes: Any, part: Part, colours: dict[float, Any]) -> None:
+    layers = list(by_layer(part.plan.entries).items())
+    points = {(x, _lr(e)) for x, (_, es) in enumerate(layers) for e in es if not e.frozen}
+    rates = [lr for _, lr in points]
+    size = 26 if len(layers) < 40 else 12
+    if points:
+        xs, ys = zip(*sorted(points))
+        axes.scatter(xs, ys, s=size, c=[colours[lr] for lr in ys], zorder=3, clip_on=False)
+    if rates and min(rates) > 0 and max(rates) > 15 * min(rates):
+        axes.set_yscale('log')
+    else:
+        axes.set_ylim(0, max(rates, default=0) * 1.05 or 1)
+    if frozen := [x for x, (_, es) in enumerate(layers) if all(e.frozen for e in es)]:
+        on_floor = dict(transform=axes.get_xaxis_transform(), clip_on=False, zorder=3)
+        axes.scatter(frozen, [0] * len(frozen), size, '0.4', 'x', label='frozen', **on_floor)
+        axes.legend(loc='best', handletextpad=0.1)
+    # Counted from the end, so that the head has its label.
+    ticks = range(len(layers) - 1, -1, -math.ceil(len(layers) / _MOST_TICKS))
+    labels = [layers[x][0].removeprefix('backbone.') for x in ticks]
+    prefix = shared_prefix(labels)
+    axes.set_xticks(ticks, [_short(label.removeprefix(prefix)) for label in labels], fontsize=7.5)
+    mpl.artist.setp(axes.get_xticklabels(), rotation=55, ha='right', rotation_mode='anchor')
+    axes.set_xlim(-0.6, len(layers) - 0.4)
+
+
+def _row(row: Any, part: Part, curves: Curves | None) -> None:
+    groups = part.plan.groups()
+    colours = _colours({_lr(group[0]) for group in groups})
+    if curves is None:
+        for axes in row[:2]:
+            axes.text(0.5, 0.5, 'no run to draw', ha='center', color='0.5')
+            axes.set(xticks=[], yticks=[])
+    else:
+        _over_time(row[0], curves, curves.lr, groups, [colours[_lr(g[0])] for g in groups])
+        peaks = curves.weight_decay.max(axis=0)
+        warm = dict(
+            zip(sorted(set(peaks)), mpl.colormaps['copper'](np.linspace(0.8, 0.3, len(set(peaks)))))
+        )
+        _over_time(row[1], curves, curves.weight_decay, groups, [warm[peak] for peak in peaks])
+    _over_layers(row[2], part, colours)
+    titles = 'Learning rate', 'Weight decay', 'Learning rate by layer'
+    for axes, title, unit in zip(row, titles, ('lr', 'weight decay', 'lr before scheduling')):
+        axes.set_title(_literal(f'{title} ({part.name})' if part.name else title), pad=15)
+        axes.set_ylabel(unit)
+
+
+def draw(explanation: Explanation, curves: list[Curves | None]) -> Figure:
+    """A row for each optimizer. An lr has the same colour in the first panel and the last."""
+    parts = explanation.parts
+    with mpl.rc_context(_STYLE):
+        figure = Figure(figsize=(11, 3.6 * len(parts)), layout='constrained')
+        grid = figure.subplots(len(parts), 3, squeeze=False, width_ratios=(1, 0.85, 1.2))
+        for row, part, own in zip(grid, parts, curves):
+            _row(row, part, own)
+    return figure
+
+
+def check_format(path: Path) -> None:
+    if path.suffix.lower() not in _FORMATS:
+        raise unknown('--plot format', path.suffix, _FORMATS)
+
+
+def save(figure: Figure, path: Path) -> None:
+    with mpl.rc_context(_STYLE):
+        figure.savefig(path, dpi=200)
+
+
+def as_svg(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    with mpl.rc_context(_STYLE):
+        figure.savefig(buffer, format='svg', metadata={'Date': None})
+    return buffer.getvalue()

@@ -1,0 +1,158 @@
+"""The explanation in a terminal. All goes through `Text`, so a name is never read as markup."""
+
+import os
+import sys
+from collections import defaultdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..grouping.plan import Entry
+from ..grouping.summary import totals
+from .diff import Difference
+from .explanation import Explanation, Part
+from .fold import fold, one_line
+from .words import counted, elements, extras, figure, headline, rate, rules_used
+
+_NAME_LINES = 36  # shared among the groups
+_BAR = 8
+
+
+def open_console() -> Console:
+    # rich would squeeze a pipe or a CI log into 80 columns.
+    unbounded = not sys.stdout.isatty() and 'COLUMNS' not in os.environ
+    return Console(width=160 if unbounded else None, markup=False, highlight=False, emoji=False)
+
+
+def _table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
+
+
+def _number(title: str, style: str = '') -> Column:
+    return Column(title, justify='right', no_wrap=True, style=style)
+
+
+def _names(entries: list[Entry], lines: int, label: str = '') -> Text:
+    """Give each pattern a line while there are lines to spare, and the rest the last one."""
+    names = [entry.name for entry in entries]
+    patterns = fold(names) if lines > 1 else [one_line(names)]
+    if len(patterns) > lines:
+        patterns[lines - 1 :] = [f'... and {len(patterns) - lines + 1} more']
+    text = Text('\n'.join(patterns), no_wrap=True, overflow='ellipsis')
+    text.highlight_regex(r'[{}]|(?<=\{)[\d,-]+(?=\})', 'yellow')
+    if label:
+        text = Text.assemble((label, 'magenta'), ' ' if lines == 1 else '\n', text)
+        text.no_wrap, text.overflow = True, 'ellipsis'
+    return text
+
+
+def _bar(share: float, console: Console) -> Text:
+    if not console.encoding.startswith('utf'):
+        return Text('#' * round(share * _BAR))
+    whole, part = divmod(max(round(share * _BAR * 8), share > 0), 8)
+    return Text('█' * whole + ' ▏▎▍▌▋▊▉'[part].strip())
+
+
+def _groups_table(console: Console, part: Part) -> Table:
+    groups = part.plan.groups()
+    frozen = [entry for entry in part.plan.entries if entry.frozen]
+    lines = _NAME_LINES // (len(groups) + bool(frozen))
+    lines = lines if lines >= 3 else 1
+    table = _table(
+        _number('group', 'dim'),
+        _number('lr', 'cyan'),
+        Column(style='cyan', no_wrap=True),
+        _number('decay', 'green'),
+        _number('tensors'),
+        _number('elements'),
+        Column('names'),
+    )
+    highest = max((float(group[0].lr or 0) for group in groups), default=0)
+    for index, group in enumerate(groups):
+        first = group[0]
+        table.add_row(
+            str(index),
+            rate(first.lr),
+            _bar(float(first.lr or 0) / highest if highest else 0, console),
+            Text(figure(first.weight_decay), '' if first.weight_decay else 'dim'),
+            f'{len(group):,}',
+            f'{elements(group):,}',
+            _names(group, lines, extras(part, first)),
+        )
+    if frozen:
+        sizes = f'{len(frozen):,}', f'{elements(frozen):,}'
+        table.add_row('', Text('frozen', 'blue'), '', '', *sizes, _names(frozen, max(lines, 3)))
+    return table
+
+
+def show_groups(console: Console, explanation: Explanation) -> None:
+    console.print(Text.assemble((explanation.path, 'bold'), '  ', explanation.constructor))
+    for part in explanation.parts:
+        console.print(headline(part))
+        console.print(totals(part.plan), end='\n\n', style='dim')
+        console.print(_groups_table(console, part))
+        if used := rules_used(part):
+            table = _table(_number('tensors'), Column('why', overflow='fold'))
+            for rule, tensors in used:
+                table.add_row(f'{tensors:,}', Text(rule))
+            console.print('', table)
+
+
+def show_reasons(console: Console, tensors: list[tuple[Part, Entry]]) -> None:
+    """Tensors with the same chain of rules share a paragraph."""
+    chains = defaultdict(list)
+    for part, entry in tensors:
+        result = f'lr {figure(entry.lr)}, decay {figure(entry.weight_decay)} {extras(part, entry)}'
+        start = f'lr {figure(part.plan.base.lr)}, decay {figure(part.plan.base.weight_decay)}'
+        chain = (
+            f'{part.name} {part.optimizer}: {start}'.strip(),
+            *entry.reasons,
+            *(f'also known as {name}' for name in entry.tensor.names[1:]),
+            'frozen' if entry.frozen else result.strip(),
+        )
+        chains[chain].append(entry.name)
+    for index, ((start, *steps, result), names) in enumerate(chains.items()):
+        console.print('\n' * (index > 0) + '\n'.join(fold(names)), style='bold', soft_wrap=True)
+        console.print(f'    {start}', style='dim', soft_wrap=True)
+        for step in steps:
+            console.print(f'    {step}', soft_wrap=True)
+        console.print(f'  = {result}', style='cyan', soft_wrap=True)
+
+
+def _change(key: str, a: object, b: object) -> str:
+    if key == 'present':
+        return f'only in the {"first" if a else "second"}'
+    shown = (figure(a), figure(b)) if figure(a) != figure(b) else (repr(a), repr(b))
+    return f'{key}: {" -> ".join(shown)}'
+
+
+def show_differences(
+    console: Console, first: Explanation, second: Explanation, differences: list[Difference]
+) -> None:
+    console.print(f'{first.path} -> {second.path}', style='bold', soft_wrap=True)
+    total = counted(len({e.name for x in (first, second) for _, e in x.tensors()}), 'tensor')
+    if not differences:
+        console.print(f'No differences in {total}.', style='green')
+        return
+    alike = defaultdict(list)
+    for difference in differences:
+        changes = (_change(key, *pair) for key, pair in difference.changes.items())
+        alike[', '.join(changes)].append(difference.name)
+    for change, names in alike.items():
+        console.print(f'\n{change}', style='cyan', soft_wrap=True)
+        for pattern in fold(names):
+            console.print(f'    {pattern}', soft_wrap=True)
+    console.print(f'\nDifferences in {len(differences):,} of {total}.', style='red')
+
+
+def show_remarks(console: Console, explanation: Explanation) -> None:
+    remarks = [
+        *(Text(f'note: {note}', 'dim') for note in dict.fromkeys(explanation.notes)),
+        *(Text.assemble(('warning: ', 'bold yellow'), text) for text in explanation.warnings),
+    ]
+    if remarks:
+        console.print('', *remarks, sep='\n', soft_wrap=True)

@@ -1,0 +1,70 @@
+"""The numbers and phrases that the terminal and the page share."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ..grouping.plan import Entry
+from ..grouping.rules import Effect
+from .explanation import Part, plain
+
+
+def figure(value: Any) -> str:
+    value = plain(value)
+    if value is None:
+        return '-'
+    return f'{value:.4g}' if isinstance(value, float) else str(value)
+
+
+def rate(value: Any) -> str:
+    """An lr, in a form that lines up in a column.
+
+    >>> rate(0.000125)
+    '1.25e-04'
+    """
+    return '-' if value is None else f'{float(value):.2e}'
+
+
+def counted(number: int, noun: str) -> str:
+    return f'{number:,} {noun}{"s" * (number != 1)}'
+
+
+def elements(entries: Sequence[Entry]) -> int:
+    return sum(entry.tensor.numel for entry in entries)
+
+
+def extras(part: Part, entry: Entry) -> str:
+    """What sets a group apart, beside its lr and decay."""
+    options = [f'{key}={value!r}' for key, value in part.options(entry).items()]
+    return ', '.join([f'[{entry.group}]'] * bool(entry.group) + options)
+
+
+def headline(part: Part) -> str:
+    base, groups = part.plan.base, len(part.plan.groups())
+    built = f' (built as {part.groups_built:,})' if part.groups_built > groups else ''
+    return (
+        f'{part.name}{": " * bool(part.name)}{part.optimizer}, lr {figure(base.lr)}, '
+        f'decay {figure(base.weight_decay)}, {counted(groups, "group")}{built}'
+    )
+
+
+def rules_used(part: Part) -> list[tuple[str, int]]:
+    """Say what each rule did and to how many tensors. All layers' factors make one line."""
+    by_rule: dict[str, list[Effect]] = defaultdict(list)
+    for entry in part.plan.entries:
+        for effect in entry.effects:
+            by_rule[re.sub(r' \*\* \S+', '', effect.reason)].append(effect)
+    return [(_span(reason, effects), len(effects)) for reason, effects in by_rule.items()]
+
+
+def _span(reason: str, effects: list[Effect]) -> str:
+    if all(effect == effects[0] for effect in effects):
+        return str(effects[0])
+    spans = []
+    for label, key in (('lr', 'lr_mult'), ('decay', 'decay_mult')):
+        factors = sorted({getattr(effect, key) for effect in effects})
+        if factors != [1]:
+            ends = dict.fromkeys(f'{factor:.4g}' for factor in (factors[0], factors[-1]))
+            spans.append(f'{label} x {" to ".join(ends)}')
+    return f'{reason}: {", ".join(spans) or "various values"}'
