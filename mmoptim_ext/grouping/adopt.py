@@ -29,8 +29,9 @@ def plan_from_groups(
             options=options,
             **{k: float(v) for k, v in values.items() if v is not None},  # type: ignore[arg-type]
         )
-        params = group['params']
-        for param in [params] if isinstance(params, torch.Tensor) else params:
+        params: Any = group['params']
+        params = [params] if isinstance(params, torch.Tensor) else params
+        for param in params:
             if id(param) not in by_id:  # a loss's own weight, say
                 name = f'<group {index}, tensor {len(by_id)}>'
                 by_id[id(param)] = TensorInfo(param, tuple(param.shape), [name], [()])

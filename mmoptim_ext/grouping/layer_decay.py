@@ -1,19 +1,20 @@
-"""Layer-wise lr decay: finds the tower, and who can say what its layers are."""
+"""Layer-wise lr decay: asks the model or a map for the layers, and turns them into effects."""
 
+import contextlib
+import itertools
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
-from ..checks import ConfigError, number, unknown
+from ..checks import ConfigError, number, some, unknown
 from ..registry import LAYER_MAPS, build
-from .layer_maps import BlocksMap, LayerMap, Tower
-from .protocols import PROTOCOLS
+from .layer_maps import BlocksMap, LayerMap
+from .protocols import PROTOCOLS, offered_by
 from .rules import Context, Effect, Rule
+from .search import Search
 from .selectors import Selector
-from .tensors import TensorInfo, children, join, relative, walk
+from .tensors import TensorInfo, join, relative
 
 _NAME_A_TOWER = (
     'Name each tower in a rule, as in rules=[dict(match=NAME, layer_decay_rate=0.75)], or set '
@@ -32,48 +33,15 @@ def _layer_map(cfg: Any) -> LayerMap | None:
     return built
 
 
-class _Search:
-    """Finds modules below a root, preferring those with something left to train."""
+@dataclass(frozen=True)
+class _Answer:
+    source: str  # who gave it
+    path: str  # the module that it covers
+    factors: Mapping[str, float]  # by name within that module
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.modules = {path: chain[-1] for path, chain in walk(context.model)}
-        self.tensors = {name: tensor for tensor in context.tensors for name in tensor.names}
-
-    def tower(self, path: str) -> Tower:
-        context = self.context
-        local = {relative(name, path): tensor for name, tensor in self.tensors.items()}
-        inside = {name: tensor for name, tensor in local.items() if name is not None}
-        idle = (n for n, t in inside.items() if context.is_frozen(t) or t in context.layered)
-        return Tower(self.modules[path], list(inside), frozenset(idle), context.warn)
-
-    def is_active(self, path: str) -> bool:
-        tower = self.tower(path)
-        return len(tower.idle) < len(tower.names)
-
-    def outermost(self, root: str, test: Callable[[str, nn.Module], bool]) -> list[str]:
-        found = []
-        for name, child in children(self.modules[root]):
-            path = join(root, name)
-            if path in self.modules:
-                found += [path] if test(name, child) else self.outermost(path, test)
-        return found
-
-    def only(self, paths: list[str], what: str) -> str | None:
-        """Return the one tower among `paths`; a frozen teacher does not count as a second."""
-        paths = [path for path in paths if self.tower(path).names]
-        paths = [path for path in paths if self.is_active(path)] or paths[:1]
-        if len(paths) > 1:
-            raise ConfigError(f'it has {len(paths)} {what}: {", ".join(paths)}')
-        return paths[0] if paths else None
-
-    def backbone(self, root: str) -> str:
-        named = self.outermost(root, lambda name, _: name.endswith('backbone'))
-        return self.only(named, 'backbones') or root
-
-
-def _offers(module: nn.Module) -> list[str]:
-    return [method for method in PROTOCOLS if callable(getattr(module, method, None))]
+    def factor(self, tensor: TensorInfo) -> float:
+        names = (relative(name, self.path) for name in tensor.names)
+        return next((self.factors[n] for n in names if n is not None and n in self.factors), 1.0)
 
 
 class LayerDecayRule(Rule):
@@ -95,52 +63,24 @@ class LayerDecayRule(Rule):
         self.stage = 2 if selector else 3
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        search = _Search(context)
         covered = self.selector.select(context) if self.selector else context.tensors
-        for root in self._roots(search, covered):
-            inside = [t for t in covered if any(relative(n, root) for n in t.names)]
-            if self.rate < 1:  # at 1 the user has asked for a flat lr
-                yield from self._decay(search, root, inside)
-            context.layered.update(inside)
-
-    def _roots(self, search: _Search, selected: list[TensorInfo]) -> list[str]:
-        """Return, for each pattern, the outermost module that holds just what it matches."""
-        if self.selector is None:
-            return ['']
-        names = [name for tensor in selected for name in self.selector.names_in(tensor)]
-        matched = [[n for n in names if p.search(n)] for p in self.selector.match.values()]
-        roots = []
-        for group in filter(None, matched or [names]):
-            root = '.'.join(os.path.commonprefix([name.split('.')[:-1] for name in group]))
-            size = len(search.tower(root).names)
-            while root and len(search.tower(parent := root.rpartition('.')[0]).names) == size:
-                root = parent
-            roots.append(root)
-        return roots
-
-    def _decay(
-        self, search: _Search, root: str, tensors: list[TensorInfo]
-    ) -> Iterable[tuple[TensorInfo, Effect]]:
-        where = repr(root) if root else 'the model'
-        try:
-            source, factors = self._ask(search, root)
-        except ConfigError as error:
-            raise ConfigError(
-                f'{self.label} cannot find the layers of {where}: {error}. {_NAME_A_TOWER}'
-            ) from None
-        if all(factor == 1 for factor in factors.values()):
-            raise ConfigError(
-                f'{self.label} found no layers in {where}: {source} leaves every lr factor at 1. '
-                + _NAME_A_TOWER
-            )
-        search.context.layer_sources.append(f'rate {self.rate:g}, from {source}')
-        effects: dict[float, Effect] = {}
-        for tensor in tensors:
-            if tensor not in search.context.layered:
-                factor = next((factors[name] for name in tensor.names if name in factors), 1.0)
-                if factor not in effects:
-                    effects[factor] = self._effect(factor, source)
-                yield tensor, effects[factor]
+        if self.rate == 1:  # the user has asked for a flat lr
+            context.layered.update(covered)
+            return
+        if context.layered.issuperset(covered):
+            context.warn(f'{self.label} does nothing: earlier rules cover all of its tensors.')
+            return
+        search = Search(context, covered)
+        for root, answer in self._answers(search, covered).items():
+            context.layer_sources.append(f'rate {self.rate:g}, from {answer.source}')
+            effects: dict[float, Effect] = {}
+            for tensor in _below(root, covered):
+                if tensor not in context.layered:
+                    factor = answer.factor(tensor)
+                    if factor not in effects:
+                        effects[factor] = self._effect(factor, answer.source)
+                    context.layered.add(tensor)
+                    yield tensor, effects[factor]
 
     def _effect(self, factor: float, source: str) -> Effect:
         power = f' ** {round(math.log(factor, self.rate), 3) + 0:g}' if factor > 0 else ''
@@ -150,40 +90,79 @@ class LayerDecayRule(Rule):
             lr_mult=max(factor, self.min_lr_scale),
         )
 
-    def _ask(self, search: _Search, root: str) -> tuple[str, dict[str, float]]:
-        """Return who answered, and the factors by full name."""
-        if self.layer_map is None:
-            answer = self._ask_model(search, root)
-            if answer is not None:
-                return answer
-        path = search.backbone(root)
+    def _answers(self, search: Search, covered: list[TensorInfo]) -> dict[str, _Answer]:
+        """Each `match` pattern is a tower; failing that, the patterns are the parts of one."""
+        if self.selector is None:
+            return {'': self._answer(search, '', covered)}
+        names = [name for tensor in covered for name in self.selector.names_in(tensor)]
+        matched = [[n for n in names if p.search(n)] for p in self.selector.match.values()]
+        roots = [_root_of(search, group) for group in matched if group]
+        if len(roots) > 1:
+            with contextlib.suppress(ConfigError):
+                return {root: self._answer(search, root, covered) for root in roots}
+        root = _root_of(search, names)
+        return {root: self._answer(search, root, covered)}
+
+    def _answer(self, search: Search, root: str, covered: list[TensorInfo]) -> _Answer:
+        where = repr(root) if root else 'the model'
+        try:
+            asked = None if self.layer_map else self._ask_model(search, root)
+            answer = asked or self._ask_map(search, root)
+        except ConfigError as error:
+            raise ConfigError(
+                f'{self.label} cannot find the layers of {where}: {error}. {_NAME_A_TOWER}'
+            ) from None
+        if all(answer.factor(tensor) == 1 for tensor in _below(root, covered)):
+            raise ConfigError(
+                f'{self.label} found no layers in {where}: {answer.source} leaves every lr factor '
+                f'at 1. {_NAME_A_TOWER}'
+            )
+        # Whoever names a child `backbone` has said that the rest is a head.
+        is_named = any(part.endswith('backbone') for part in answer.path.split('.'))
+        if not is_named and (others := search.towers_outside(root, answer.path)):
+            search.context.warn(
+                f'{self.label} covers only {answer.path}, so the blocks in {some(others)} keep the '
+                f'full lr. {_NAME_A_TOWER}'
+            )
+        return answer
+
+    def _ask_model(self, search: Search, root: str) -> _Answer | None:
+        path: str | None = root
+        while path is not None:
+            module = search.modules[path]
+            # These methods expect named_parameters(), which lists a tied tensor once.
+            first_names: dict[TensorInfo, str] = {}
+            for name, tensor in search.tensors_in(path).items():
+                first_names.setdefault(tensor, name)
+            for method in offered_by(module):
+                with contextlib.suppress(NotImplementedError):  # it means: ask the next
+                    read, names = PROTOCOLS[method], list(first_names.values())
+                    factors = read(getattr(module, method), names, self.rate)
+                    return _Answer(f'{join(path, method)}()', path, factors)
+            path = search.backbone(path) or search.speaker(path)
+        return None
+
+    def _ask_map(self, search: Search, root: str) -> _Answer:
+        path = search.backbone(root) or root
         layer_map = self.layer_map or BlocksMap()
         name = next((k for k, v in LAYER_MAPS.module_dict.items() if v is type(layer_map)), None)
         source = f'the {name!r} map' if name else type(layer_map).__name__
-        factors = layer_map.factors(search.tower(path), self.rate)
-        return f'{source} of {path or "the model"}', _with_prefix(path, factors)
-
-    def _ask_model(self, search: _Search, root: str) -> tuple[str, dict[str, float]] | None:
-        path: str | None = root
-        while path is not None:
-            tower = search.tower(path)
-            for method in _offers(tower.module):
-                try:
-                    factors = PROTOCOLS[method](
-                        getattr(tower.module, method), tower.names, self.rate
-                    )
-                except NotImplementedError:
-                    continue
-                return f'{join(path, method)}()', _with_prefix(path, factors)
-            inner: str | None = search.backbone(path)
-            if inner == path:
-                offering = search.outermost(path, lambda _, module: bool(_offers(module)))
-                # A frozen teacher must not answer for a student that offers nothing.
-                offering = [p for p in offering if search.is_active(p)]
-                inner = search.only(offering, 'towers that each know their layers')
-            path = inner
-        return None
+        tower = search.tower(path)
+        factors = layer_map.factors(tower, self.rate)
+        if strays := sorted(factors.keys() - tower.shapes.keys()):
+            raise ConfigError(f'{source} returns names that are not in tower.names: {some(strays)}')
+        return _Answer(f'{source} of {path or "the model"}', path, factors)
 
 
-def _with_prefix(path: str, factors: Mapping[str, float]) -> dict[str, float]:
-    return {join(path, name): factor for name, factor in factors.items()}
+def _below(root: str, tensors: list[TensorInfo]) -> list[TensorInfo]:
+    return [tensor for tensor in tensors if any(relative(name, root) for name in tensor.names)]
+
+
+def _root_of(search: Search, names: list[str]) -> str:
+    """Return the innermost module that holds all the names, or a mere wrapper around it."""
+    columns = zip(*(name.split('.')[:-1] for name in names))
+    root = '.'.join(c[0] for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
+    size = len(search.tensors_in(root))
+    while root and len(search.tensors_in(parent := root.rpartition('.')[0])) == size:
+        root = parent
+    return root

@@ -16,12 +16,19 @@ class Tower:
     """The module that layer decay covers. Names are relative to it, and include frozen tensors."""
 
     module: nn.Module
-    names: list[str]
+    shapes: Mapping[str, tuple[int, ...]]  # a tied tensor is here under each of its names
     idle: frozenset[str]  # frozen, or given to another tower's rule
     warn: Callable[[str], None]
 
+    @property
+    def names(self) -> list[str]:
+        return list(self.shapes)
+
     def structure(self) -> Structure:
-        return read_structure(self.module, self.names, self.idle)
+        structure = read_structure(self.module, self.shapes, self.idle)
+        for doubt in structure.doubts:
+            self.warn(f'Layer decay had to guess: {doubt}. If that is wrong, set layer_map.')
+        return structure
 
 
 class LayerMap:
@@ -34,7 +41,8 @@ class LayerMap:
     def factors(self, tower: Tower, rate: float) -> Mapping[str, float]:
         return {name: rate**exponent for name, exponent in self.exponents(tower).items()}
 
-    __call__ = factors
+    def __call__(self, tower: Tower, rate: float) -> Mapping[str, float]:
+        return self.factors(tower, rate)
 
 
 def _from_ids(
@@ -88,6 +96,12 @@ class ConvNeXtMap(LayerMap):
     def exponents(self, tower: Tower) -> dict[str, int]:
         structure = _four_stages(tower)
         layers = self.num_layers or (12 if structure.depths[2] > 9 else 6)
+        if 3 + (structure.depths[2] - 1) // 3 > layers:
+            tower.warn(
+                f"The 'convnext' map has {layers} layers, too few for a third stage of "
+                f'{structure.depths[2]} blocks: its last blocks get more lr than the fourth stage. '
+                'Raise num_layers.'
+            )
         return _from_ids(structure, layers, lambda p: (1, 2, 3 + p.block // 3, layers)[p.stage])
 
 
@@ -101,6 +115,11 @@ class StagesMap(LayerMap):
     def exponents(self, tower: Tower) -> dict[str, int]:
         structure = tower.structure()
         layers = self.num_layers or len(structure.depths)
+        if len(structure.depths) == 1 or layers < len(structure.depths):
+            raise ConfigError(
+                f'this map needs 2 stages or more, and num_layers no less than their number; it '
+                f'has {len(structure.depths)}'
+            )
         return _from_ids(structure, layers, lambda p: p.stage + 1 if p.kind == 'block' else 0)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ..checks import some, suggest
 from .rules import Context, Effect, Rule
 from .selectors import suggest_name
-from .tensors import TensorInfo, relative, walk
+from .tensors import TensorInfo, join, walk
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,6 +35,8 @@ class NameContains(Rule):
 class GainOrBias(NameContains):
     """CLIP's substring test, which also catches `subnet` and `adaln`; that earns a warning."""
 
+    stage = 1  # to see which of them the user's rules have frozen, or given a decay again
+
     def __init__(self) -> None:
         super().__init__('bias', 'logit_scale', 'bn', 'ln')
 
@@ -44,6 +46,7 @@ class GainOrBias(NameContains):
             for tensor in context.tensors
             if tensor.ndim > 1
             and not context.is_frozen(tensor)
+            and all(effect.weight_decay is None for effect in context.effects[tensor])
             and re.search('bn|ln', tensor.name)
             and not re.search('bias|logit_scale', tensor.name)
             and 'Norm' not in type(tensor.module).__name__
@@ -60,19 +63,26 @@ class ModelDeclared(Rule):
     """Asks the model, and every part of it, for `no_weight_decay()` and `..._keywords()`."""
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        offers = {}
+        offers: dict[str, dict[str, list[str]]] = {}
         for path, (*_, module) in walk(context.model):
             for method in ('no_weight_decay', 'no_weight_decay_keywords'):
                 if callable(getattr(type(module), method, None) or vars(module).get(method)):
                     entries = getattr(module, method)() or ()
-                    offers[path, method] = [entries] if isinstance(entries, str) else list(entries)
-        for tensor in context.tensors:
-            for (path, method), entries in offers.items():
-                name = relative(tensor.name, path)
+                    entries = [entries] if isinstance(entries, str) else list(entries)
+                    offers.setdefault(path, {})[method] = entries
+        for tensor in context.tensors if offers else ():
+            if lister := self._lister(tensor.name.split('.'), offers):
+                yield tensor, _no_decay(f'listed by {lister}()')
+
+    @staticmethod
+    def _lister(segments: list[str], offers: dict[str, dict[str, list[str]]]) -> str | None:
+        for cut in range(len(segments)):
+            path, name = '.'.join(segments[:cut]), '.'.join(segments[cut:])
+            for method, entries in offers.get(path, {}).items():
                 test = str.__contains__ if method.endswith('keywords') else fnmatch.fnmatchcase
-                if name is not None and any(test(name, entry) for entry in entries):
-                    yield tensor, _no_decay(f'listed by {path or "the model"}.{method}()')
-                    break
+                if any(test(name, entry) for entry in entries):
+                    return join(path, method)
+        return None
 
 
 class UserListed(Rule):

@@ -53,9 +53,12 @@ class Paramwise:
             *self._offsets(),
             *self._layer_decay(),
         ]
-        has_layers = any(isinstance(rule, LayerDecayRule) for rule in self.rules)
-        for key in cfg.keys() & {*_LAYER_KEYS, *_OPENMMLAB_KEYS} if not has_layers else ():
-            raise ConfigError(f'paramwise_cfg has {key!r}, which needs a layer_decay_rate.')
+        if not cfg.keys() & {'layer_decay_rate', 'decay_rate'}:
+            has_towers = any(isinstance(rule, LayerDecayRule) for rule in self.rules)
+            if stray := cfg.keys() & {*_OPENMMLAB_KEYS, *(() if has_towers else _LAYER_KEYS)}:
+                raise ConfigError(
+                    f'paramwise_cfg has {min(stray)!r}, which needs a layer_decay_rate beside it.'
+                )
 
     def _tidy(
         self, label: str, cfg: Mapping[str, Any], known: Collection[str] | None = None
@@ -113,7 +116,9 @@ class Paramwise:
     def _user_rules(self) -> list[Rule]:
         entries = self.cfg.get('rules', [])
         entries = entries if isinstance(entries, list | tuple) else [entries]
-        return [rule for i, entry in enumerate(entries) for rule in self._rule(f'rules[{i}]', entry)]
+        return [
+            rule for i, entry in enumerate(entries) for rule in self._rule(f'rules[{i}]', entry)
+        ]
 
     def _rule(self, label: str, entry: Any) -> list[Rule]:
         if isinstance(entry, Rule):

@@ -87,9 +87,10 @@ class Plan:
 
     def _identity(self, entry: Entry) -> Hashable:
         # Under a base of 0 all values are equal, but a schedule may yet tell the factors apart.
-        lr = entry.lr if isinstance(entry.lr, float) and self.base.lr else entry.lr_scale
+        lr = entry.lr if isinstance(entry.lr, float) else None  # it may be absent, or a tensor
+        lr_scale = None if lr is not None and self.base.lr else entry.lr_scale
         decay = entry.weight_decay_scale if self.base.weight_decay == 0 else None
-        return lr, entry.weight_decay, decay, entry.group, _hashable(entry.options)
+        return lr, lr_scale, entry.weight_decay, decay, entry.group, _hashable(entry.options)
 
     def param_groups(self) -> list[dict[str, Any]]:
         """Return new groups for an optimizer."""
@@ -158,6 +159,10 @@ def make_entry(tensor: TensorInfo, effects: Sequence[Effect], base: Base, frozen
 def make_plan(model: nn.Module, rules: Iterable[Rule], base: Base) -> Plan:
     """Apply the rules to every tensor. The model is not changed."""
     context = Context(model)
+    if not context.tensors:
+        raise ConfigError(
+            f'Nothing is left to train: {type(context.model).__name__} has no tensors.'
+        )
     for rule in sorted(rules, key=lambda rule: rule.stage):
         for tensor, effect in rule.effects(context):
             if not isinstance(effect, Effect):
@@ -173,7 +178,8 @@ def make_plan(model: nn.Module, rules: Iterable[Rule], base: Base) -> Plan:
             'with freeze=True, or check requires_grad in the model.'
         )
     if base.weight_decay is None:
-        for reason in {e.reason for entry in entries for e in entry.effects if e.weight_decay}:
+        reasons = {e.reason for entry in entries for e in entry.effects if e.weight_decay}
+        for reason in sorted(reasons):
             context.warn(f'{reason} sets a weight_decay, but this optimizer has none.')
     return Plan(base, entries, context.warnings, context.layer_sources)
 

@@ -61,3 +61,7 @@ PROTOCOLS: Mapping[str, Callable[[Callable, list[str], float], dict[str, float]]
     'get_layer_depth': _mmpretrain,
     'group_matcher': _timm,
 }
+
+
+def offered_by(module: object) -> list[str]:
+    return [method for method in PROTOCOLS if callable(getattr(module, method, None))]

@@ -1,6 +1,5 @@
 """The tensors of a model, under the names and shapes that its author gave them."""
 
-import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -105,7 +104,9 @@ def list_tensors(model: nn.Module) -> list[TensorInfo]:
     shapes = _unsharded_shapes(model)
     found: dict[int, TensorInfo] = {}
     for path, chain in walk(unwrap(model)):
-        for name, param in chain[-1].named_parameters(recurse=False, remove_duplicate=False):
+        # Unbound, because overrides of this method seldom take these arguments.
+        own = nn.Module.named_parameters(chain[-1], recurse=False, remove_duplicate=False)
+        for name, param in own:
             if id(param) not in found:
                 shape = shapes[id(param)] if id(param) in shapes else _shape(param)
                 found[id(param)] = TensorInfo(param, shape, [], [])
@@ -130,6 +131,5 @@ def hidden_shape(tensor: TensorInfo) -> str | None:
     return None
 
 
-@functools.cache
 def class_names(cls: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in cls.__mro__)

@@ -1,0 +1,201 @@
+"""Finds the blocks of a model in its module tree. No model is named here.
+
+A *stack* is a numbered list of blocks, or of stages that hold blocks. A *tower* is a stack that is
+not just a part of a stem or a head.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..checks import ConfigError
+from .tensors import join
+from .tree import Node, words
+
+HEAD_WORDS = {'head', 'heads', 'neck', 'classifier', 'pooler', 'predictor', 'projector'}
+STEM_WORDS = {'stem', 'patch', 'emb', 'embed', 'embeds', 'embedding', 'embeddings'}
+DOWN_WORDS = {'down', 'downs', 'downsample', 'downsamples', 'downsampling', 'merge', 'merges'}
+DOWN_WORDS |= {'merging', 'transition', 'transitions'}
+_BLOCK_WORDS = {'block', 'blocks', 'resblocks', 'layer', 'layers', 'h'}
+_STAGE_WORDS = {'stage', 'stages', 'level', 'levels'}
+# The members of these lists run side by side, not one after another.
+_PARALLEL_WORDS = {'expert', 'experts', 'heads', 'branch', 'branches', 'tower', 'towers'}
+_PARALLEL_WORDS |= {'backbones', 'models', 'adapters'}
+
+
+@dataclass(eq=False)
+class Stack:
+    label: str  # `encoder.layers`; or `layer`, for layer1 to layer4
+    parent: Node
+    stages: list[tuple[Node, list[Node]]]  # without stages: the parent, and all the blocks
+
+    @property
+    def blocks(self) -> list[Node]:
+        return [block for _, blocks in self.stages for block in blocks]
+
+    @property
+    def names(self) -> list[str]:
+        return [name for block in self.blocks for name in block.names]
+
+    @property
+    def has_real_blocks(self) -> bool:
+        return any(block.weights > 1 for block in self.blocks)
+
+    @property
+    def is_named_for_blocks(self) -> bool:
+        return words(self.label.rpartition('.')[2]) <= _BLOCK_WORDS | _STAGE_WORDS
+
+    @property
+    def is_aside(self) -> bool:
+        """Does its name make it a part of the stem, the downsampling or a head?"""
+        said = words(self.label)
+        if said & HEAD_WORDS:
+            return True
+        return bool(said & (STEM_WORDS | DOWN_WORDS)) and not (
+            self.is_named_for_blocks and self.has_real_blocks
+        )
+
+
+def _repeats(nodes: list[Node]) -> bool:
+    return len({node.kind for node in nodes}) < len(nodes)
+
+
+def _says(name: str, vocabulary: set[str]) -> bool:
+    return bool(words(name.rpartition('.')[2]) & vocabulary)
+
+
+def _heaviest(members: list[Node]) -> list[Node]:
+    """Drop the single layers that lie among blocks, and the norms that lie among layers."""
+    real = [member for member in members if member.weights > 1]
+    layers = [member for member in members if member.weights]
+    if not real or (len(real) == 1 and _repeats([m for m in layers if m.kids])):
+        return layers
+    kinds = {member.kind for member in real if not member.is_container}
+    return [member for member in layers if member.weights > 1 or member.kind in kinds]
+
+
+def _blocks_in(node: Node) -> list[Node]:
+    """Return the blocks that `node` would have if it were a stage."""
+    for kid in node.kids:
+        if kid.is_container and 'blocks' in words(kid.name):
+            return _heaviest(kid.kids)
+    for prefix, run in node.runs().items():
+        blocks = _heaviest(run)
+        if _repeats(blocks) and blocks[-1].weights > 1 and _is_list(node, prefix, run):
+            return blocks
+    for kid in node.kids:
+        if (kid.is_container or not node.is_container) and not _says(kid.name, _PARALLEL_WORDS):
+            blocks = _blocks_in(kid)
+            if 2 * sum(len(block.shapes) for block in blocks) > len(node.shapes):
+                return blocks
+    return [kid for kid in node.kids if kid.weights > 1] if node.is_container else []
+
+
+def _plain_blocks_in(node: Node, is_stage: bool) -> list[Node]:
+    """The same for blocks of one layer each: a list of those may be just one MLP, or one stem."""
+    layers = [kid for kid in node.kids if kid.weights] if node.is_container else []
+    alike = len({layer.kind for layer in layers}) == 1
+    return layers if alike and (is_stage or (layers[0].kids and not layers[0].is_container)) else []
+
+
+def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
+    """Blocks have lists inside them too (attentions, experts), so a list proves nothing."""
+    several = {member: blocks for member, blocks in lists.items() if len(blocks) > 1}
+    for member, blocks in several.items():
+        holder = blocks[0].path.rpartition('.')[0]
+        twins = blocks == member.kids and all(b.shapes == blocks[0].shapes for b in blocks)
+        named = holder != member.path and _says(holder, {'blocks'})
+        if twins or named or _says(label, _STAGE_WORDS):
+            return True
+    # With no name to go by: stages differ in width or depth, and each one holds blocks.
+    repeating = {member.kind for member, blocks in several.items() if _repeats(blocks)}
+    alike = [blocks for member, blocks in lists.items() if member.kind in repeating]
+    sizes = {(len(blocks), *blocks[-1].shapes.values()) for blocks in alike if blocks}
+    return len(sizes) > 1 and (all(alike) or repeating == {nn.Sequential})
+
+
+def _stages(label: str, members: list[Node]) -> list[tuple[Node, list[Node]]]:
+    """Return the members that are stages, with their blocks; none if the members are blocks."""
+    named = _says(label, _STAGE_WORDS)
+    lists = {member: _blocks_in(member) for member in members}
+    if not any(lists.values()):
+        lists = {member: _plain_blocks_in(member, named) for member in members}
+    if not _are_stages(label, lists):
+        return []
+    # The other members are downsampling, a stem or a head, unless they are of a stage's or a
+    # block's class: then each is a stage of one block.
+    kinds = {
+        node.kind
+        for member, blocks in lists.items()
+        for node in (member, *blocks)
+        if len(blocks) > 1 and not node.is_container
+    }
+    return [(m, lists[m] or [m]) for m in members if lists[m] or m.kind in kinds]
+
+
+def _blocks(parent: Node, members: list[Node]) -> list[Node]:
+    blocks = _heaviest(members)
+    if isinstance(parent.module, nn.Sequential) and not _says(parent.name, {'blocks'}):
+        # It may hold the stem and the head as well.
+        kinds = Counter(block.kind for block in blocks)
+        repeated = [i for i, block in enumerate(blocks) if kinds[block.kind] > 1]
+        return blocks[repeated[0] : repeated[-1] + 1] if repeated else []
+    return blocks
+
+
+def _is_list(parent: Node, prefix: str, run: list[Node]) -> bool:
+    """Do these numbered children run one after another, as layers?"""
+    if _says(prefix or parent.name, _PARALLEL_WORDS):
+        return False
+    if not prefix:
+        is_declared = isinstance(parent.module, nn.ModuleList) or _says(parent.name, {'blocks'})
+        return is_declared or _repeats(run)
+    # fc1 and fc2 are the parts of one block; layer1 and layer2 are two blocks.
+    return _repeats(run) and (_says(prefix, _BLOCK_WORDS) or any(member.kids for member in run))
+
+
+def _stack(parent: Node, prefix: str, run: list[Node]) -> Stack | None:
+    if not _is_list(parent, prefix, run):
+        return None
+    label = join(parent.path, prefix.rstrip('_-'))
+    if stages := _stages(label, run):
+        return Stack(label, parent, stages)
+    blocks = _blocks(parent, run)
+    return Stack(label, parent, [(parent, blocks)]) if blocks else None
+
+
+def find_stacks(node: Node) -> Iterator[Stack]:
+    """Yield the outermost stacks below a node."""
+    taken: set[Node] = set()
+    for prefix, run in node.runs().items():
+        if stack := _stack(node, prefix, run):
+            taken.update(stack.blocks, (stage for stage, _ in stack.stages))
+            yield stack
+    for kid in node.kids:
+        if kid not in taken:
+            yield from find_stacks(kid)
+
+
+def find_towers(root: Node) -> list[Stack]:
+    """Return the stacks that could each be the trunk of the model."""
+    stacks = list(find_stacks(root))
+    for prefer in (
+        lambda stack: not stack.is_aside,
+        lambda stack: stack.has_real_blocks or stack.is_named_for_blocks,
+        lambda stack: stack.has_real_blocks or not isinstance(stack.parent.module, nn.Sequential),
+    ):
+        stacks = [stack for stack in stacks if prefer(stack)] or stacks
+    return stacks
+
+
+def pick_tower(towers: list[Stack], idle: Collection[str]) -> Stack:
+    """Return the only tower. One whose tensors are all `idle`, as a teacher's are, is no rival."""
+    towers = [t for t in towers if any(name not in idle for name in t.names)] or towers
+    if not towers:
+        raise ConfigError('it has no numbered list of blocks')
+    if len(towers) > 1:
+        labels = ', '.join(tower.label or 'its own list' for tower in towers)
+        raise ConfigError(f'it has {len(towers)} towers, with blocks in {labels}')
+    return towers[0]

@@ -1,0 +1,81 @@
+"""A module tree cut down to what the structural map looks at: names, kinds and shapes."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+
+from torch import nn
+
+from .tensors import children, join
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_NUMBERED = re.compile(r'(.*?)(\d+)')
+
+
+def words(name: str) -> set[str]:
+    """
+    >>> sorted(words('encoder.embLayerNorm_2'))
+    ['emb', 'encoder', 'layer', 'norm']
+    """
+    return {word.lower() for word in re.findall('[A-Z]?[a-z]+|[A-Z]+(?![a-z])', name)}
+
+
+def split_number(name: str) -> tuple[str, int] | None:
+    """
+    >>> split_number('layer12'), split_number('3'), split_number('head')
+    (('layer', 12), ('', 3), None)
+    """
+    found = _NUMBERED.fullmatch(name)
+    return (found[1], int(found[2])) if found else None
+
+
+class Node:
+    """A module that has tensors somewhere below it. `shapes` lists them by relative name."""
+
+    def __init__(self, module: nn.Module, shapes: Shapes, path: str = '') -> None:
+        self.module, self.shapes, self.path = module, shapes, path
+        self.name = path.rpartition('.')[2]
+        self.own = {name: shape for name, shape in shapes.items() if '.' not in name}
+        below: dict[str, dict[str, tuple[int, ...]]] = {}
+        for name, shape in shapes.items():
+            head, _, rest = name.partition('.')
+            if rest:
+                below.setdefault(head, {})[rest] = shape
+        self.kids = [
+            Node(child, below[key], join(path, key))
+            for key, child in children(module)
+            if key in below
+        ]
+
+    @property
+    def kind(self) -> type:
+        return type(self.module)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The full names of all the tensors below."""
+        return [join(self.path, name) for name in self.shapes]
+
+    @cached_property
+    def weights(self) -> int:
+        """The number of matrices and kernels below: 0 for a norm, 1 for a layer, else a block."""
+        if 'Norm' in self.kind.__name__ and not self.kids:
+            return 0  # a LayerNorm over several axes has a matrix
+        return sum(len(s) > 1 for s in self.own.values()) + sum(kid.weights for kid in self.kids)
+
+    @property
+    def is_container(self) -> bool:
+        return isinstance(self.module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+
+    @property
+    def is_norm(self) -> bool:
+        return 'Norm' in self.kind.__name__ and not self.weights
+
+    def runs(self) -> dict[str, list['Node']]:
+        """Return the numbered children, in numerical order, by what precedes the number."""
+        numbered = [(parts, kid) for kid in self.kids if (parts := split_number(kid.name))]
+        runs: dict[str, list[Node]] = {}
+        for (prefix, _), kid in sorted(numbered, key=lambda item: item[0][1]):
+            runs.setdefault(prefix, []).append(kid)
+        return runs
