@@ -1,0 +1,68 @@
+"""The mathematics. A curve takes progress in [0, 1] to the share of the way still to go."""
+
+import math
+from collections.abc import Callable
+
+from ..checks import number
+from ..registry import CURVES
+
+Curve = Callable[[float], float]
+
+
+@CURVES.register_module()
+def cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+@CURVES.register_module()
+def linear(progress: float) -> float:
+    return 1 - progress
+
+
+@CURVES.register_module()
+def constant(progress: float) -> float:
+    return 1.0
+
+
+@CURVES.register_module('wsd')
+class WarmupStableDecay:
+    """Stays at the peak, then falls linearly over the last `decay_ratio` of the way."""
+
+    def __init__(self, decay_ratio: float = 0.2) -> None:
+        self.decay_ratio = number('decay_ratio', decay_ratio, at_most=1, positive=True)
+
+    def __call__(self, progress: float) -> float:
+        return min(1.0, (1 - progress) / self.decay_ratio)
+
+
+def progress_at(step: int, span: int, endpoint: bool) -> float:
+    """Return how far along `step` is. With `endpoint` the last step of the span gives 1.
+
+    A span of one step starts at the peak, like any other.
+
+    >>> [progress_at(step, 3, endpoint=True) for step in range(5)]
+    [0.0, 0.5, 1.0, 1.0, 1.0]
+    """
+    return 1.0 if step >= span else step / max(1, span - endpoint)
+
+
+def warmup_annealing(
+    step: int,
+    span: int,
+    *,
+    curve: Curve = cosine,
+    warmup: int = 0,
+    start_ratio: float = 0.0,
+    end_ratio: float = 0.0,
+    endpoint: bool = False,
+) -> float:
+    """Return the factor on the peak lr: a linear rise to 1, then `curve` down to `end_ratio`.
+
+    >>> [warmup_annealing(step, 6, curve=linear, warmup=2) for step in range(7)]
+    [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0]
+    """
+    if step < warmup:
+        return start_ratio + (1 - start_ratio) * step / warmup
+    if warmup == span:  # all warm-up: it ends at the peak, for the next schedule to take over
+        return 1.0
+    return end_ratio + (1 - end_ratio) * curve(progress_at(step - warmup, span - warmup, endpoint))
