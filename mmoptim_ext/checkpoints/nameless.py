@@ -1,0 +1,77 @@
+"""Finds the tensors of a state that has no names, from the order its constructor used."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..checks import ConfigError
+from ..grouping.plan import Entry, Plan
+from ..optimizers.freezing import frozen_by_model
+
+_MOMENTS = ('exp_avg', 'exp_avg_sq', 'momentum_buffer', 'square_avg', 'sum', 'exp_inf', 'state1')
+
+
+def misshapen(state: Mapping[str, Any], *allowed: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Return the shape of a moment that has none of the allowed shapes."""
+    shapes = (tuple(state[key].shape) for key in _MOMENTS if hasattr(state.get(key), 'shape'))
+    return next((shape for shape in shapes if shape not in allowed), None)
+
+
+def _split(entries: list[Entry], no_decay: list[Entry]) -> list[list[Entry]]:
+    chosen = {id(entry) for entry in no_decay}
+    return [no_decay, [entry for entry in entries if id(entry) not in chosen]]
+
+
+def _orders(plan: Plan, saved: Mapping[str, Any]) -> Iterator[tuple[str, list[list[Entry]]]]:
+    """Yield the layouts that known constructors would have given this model."""
+    groups = saved['param_groups']
+    by_model = [entry for entry in plan.entries if not frozen_by_model(entry)]
+    by_rules = [entry for entry in plan.entries if not entry.frozen]
+    for entries in (plan.entries, by_model, by_rules):
+        yield 'one group', [entries]
+        yield 'a group for each tensor', [[entry] for entry in entries]
+        if len(groups) == 2 and not groups[0].get('weight_decay'):
+            upstream = [
+                entry
+                for entry in entries
+                if entry.tensor.ndim == 1
+                or entry.name.endswith('.bias')
+                or 'diffloss' in entry.name
+            ]
+            yield "MAR's two groups", _split(entries, upstream)
+            ours = [entry for entry in entries if entry.weight_decay_scale == 0]
+            yield "the config's no-decay split", _split(entries, ours)
+
+
+def names_by_order(plan: Plan, saved: Mapping[str, Any]) -> list[list[str]]:
+    """Return the names in each saved group, or refuse with the reason."""
+    groups, state = saved['param_groups'], saved['state']
+    sizes = [len(group['params']) for group in groups]
+    keys = [key for group in groups for key in group['params']]
+    fits: dict[tuple[str, ...], list[list[str]]] = {}
+    problem = (
+        f'it has {len(keys)} tensors in {len(groups)} groups, which is no layout that the stock or '
+        f"MAR's constructor would give this model of {len(plan.entries)} tensors"
+    )
+    for label, layout in _orders(plan, saved):
+        if [len(group) for group in layout] != sizes:
+            continue
+        pairs = [(e, state[k]) for e, k in zip((e for g in layout for e in g), keys) if k in state]
+        for entry, moments in pairs:
+            shape = misshapen(moments, entry.tensor.shape)
+            if shape is not None:
+                problem = (
+                    f'read as {label}, it gives {entry.name} {entry.tensor.shape} a state of '
+                    f'shape {shape}'
+                )
+                break
+        else:
+            names = [[entry.name for entry in group] for group in layout]
+            fits.setdefault(tuple(entry.name for entry, _ in pairs), names)
+    if len(fits) == 1:
+        return next(iter(fits.values()))
+    if fits:
+        problem = 'it fits this model in more than one order'
+    raise ConfigError(
+        f"The checkpoint's optimizer state has no names and cannot be matched: {problem}. Resume "
+        'with the constructor that wrote it, or use load_from without resume.'
+    )

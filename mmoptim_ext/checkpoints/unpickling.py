@@ -1,0 +1,106 @@
+"""Opens a checkpoint without running code from it.
+
+torch's own `weights_only` cannot serve: it needs an allow-list that is global to the process, and
+torch 2.1 has none. This unpickler has its own, and gives the same answer on every version.
+"""
+
+import os
+import pickle
+import re
+import tarfile
+import types
+import zipfile
+from typing import Any
+
+import torch
+from mmengine.logging import HistoryBuffer
+from mmengine.optim import OneCycleParamScheduler
+
+from ..checks import ConfigError
+
+# Containers and number types. None of them can call a function that the file chooses.
+_ALLOWED = re.compile(
+    r"""builtins\.(set|frozenset|slice|range|complex|bytes|bytearray|dict|list|tuple|int|float|str)
+    |collections\.(OrderedDict|Counter|defaultdict|deque)
+    |_codecs\.encode|argparse\.Namespace
+    |numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar)|dtypes\.\w+DType)
+    |torch\.(Size|device|Tensor|[A-Z]\w*Storage|storage\.(Untyped|Typed)Storage)
+    |torch\.(nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)
+    |torch\._utils\._rebuild_(tensor(_v\d)?|parameter(_with_state)?|sparse_tensor|qtensor)
+    |torch\.(b?float\w+|complex\d+|u?int\d+|qu?int\d+|bool|per_\w+_affine)
+    |mmengine\.(logging\.history_buffer\.HistoryBuffer|config\.config\.ConfigDict)
+    |mmengine\.optim\.scheduler\.\w+\.OneCycle(LR|ParamScheduler)""",
+    re.VERBOSE,
+)
+# pickle saves a method as getattr(class, name).
+_METHODS = {
+    HistoryBuffer: ('min', 'max', 'mean', 'current'),
+    OneCycleParamScheduler: ('_annealing_cos', '_annealing_linear'),
+}
+
+
+class DamagedCheckpoint(ConfigError):
+    """The file is cut short, or is not a checkpoint."""
+
+
+def _untrusted(what: str) -> ConfigError:
+    return ConfigError(
+        f'it needs {what}, and loading that could run code. If you trust the file, pass '
+        '--trust-checkpoint, or use SafeResumeHook(trust=True).'
+    )
+
+
+def _getattr(owner: Any, name: str) -> Any:
+    if isinstance(owner, type) and name in _METHODS.get(owner, ()):
+        return getattr(owner, name)
+    raise _untrusted(f'the attribute {name!r} of {owner!r}')
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        module = 'builtins' if module == '__builtin__' else module
+        name = {'long': 'int', 'unicode': 'str', 'xrange': 'range'}.get(name, name)
+        if (module, name) == ('builtins', 'getattr'):
+            return _getattr
+        if '.' in name or not _ALLOWED.fullmatch(f'{module}.{name}'):
+            raise _untrusted(f'{module}.{name}')
+        try:
+            return super().find_class(module, name)
+        except ModuleNotFoundError:  # written by numpy 2 and read by numpy 1
+            return super().find_class(module.replace('._core', '.core'), name)
+
+
+_RESTRICTED = types.ModuleType('restricted_pickle')
+vars(_RESTRICTED).update(Unpickler=_Unpickler, load=lambda f, **kw: _Unpickler(f, **kw).load())
+
+
+def is_whole(path: str) -> bool:
+    """Does the file end as it should? A zip file has its table of contents last."""
+    if os.path.isdir(path):  # DeepSpeed writes a folder
+        return bool(os.listdir(path))
+    with open(path, 'rb') as file:
+        return file.read(1) == pickle.PROTO or zipfile.is_zipfile(file)
+
+
+def load_checkpoint(path: str, map_location: Any = 'cpu', trust: bool = False) -> Any:
+    """Load tensors, containers and what MMEngine saves beside them. With `trust`, anything."""
+    path = os.path.expanduser(path)
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f'There is no checkpoint at {path}.')
+    if not is_whole(path) and not tarfile.is_tarfile(path):
+        raise DamagedCheckpoint(f'Cannot load {path}: it is cut short, or is not a checkpoint.')
+    if trust:
+        return torch.load(path, map_location, weights_only=False)
+    try:
+        # torch.load sends these two formats past the unpickler.
+        if tarfile.is_tarfile(path):
+            raise _untrusted("torch's old tar format")
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if any(name.endswith('/constants.pkl') for name in archive.namelist()):
+                    raise _untrusted('TorchScript')
+        return torch.load(path, map_location, pickle_module=_RESTRICTED, weights_only=False)
+    except ConfigError as error:
+        raise ConfigError(f'Cannot load {path}: {error}') from None
+    except (pickle.UnpicklingError, EOFError, zipfile.BadZipFile) as error:
+        raise DamagedCheckpoint(f'Cannot load {path}: it is damaged ({error}).') from None
