@@ -1,1 +1,49 @@
 """Parameter groups, schedules and optimizers for MMEngine. Importing registers their names."""
+
+from . import registry
+from .checkpoints.unpickling import load_checkpoint
+from .checks import ConfigError
+from .constructors.base import GroupedOptimWrapperConstructor
+from .constructors.plain import param_groups
+from .constructors.recipes import (
+    CLIPOptimWrapperConstructor,
+    DCNOptimWrapperConstructor,
+    LayerDecayOptimWrapperConstructor,
+    MAROptimWrapperConstructor,
+)
+from .grouping.layer_maps import LayerMap
+from .grouping.rules import Effect, Rule
+from .hooks.annealing import LrWdAnnealingHook
+from .hooks.monitor import OptimMonitorHook
+from .hooks.resume import SafeResumeHook
+from .hooks.zero import ZeroCheckpointHook
+from .optimizers.autocast import AutocastOptimWrapper
+from .optimizers.lamb import FastLamb
+from .optimizers.zero import ZeroShardedOptimizer
+from .schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
+from .version import __version__
+
+__all__ = [
+    'AnnealingWeightDecay',
+    'AutocastOptimWrapper',
+    'CLIPOptimWrapperConstructor',
+    'ConfigError',
+    'DCNOptimWrapperConstructor',
+    'Effect',
+    'FastLamb',
+    'GroupedOptimWrapperConstructor',
+    'LayerDecayOptimWrapperConstructor',
+    'LayerMap',
+    'LrWdAnnealingHook',
+    'MAROptimWrapperConstructor',
+    'OptimMonitorHook',
+    'Rule',
+    'SafeResumeHook',
+    'WarmupAnnealingLR',
+    'ZeroCheckpointHook',
+    'ZeroShardedOptimizer',
+    '__version__',
+    'load_checkpoint',
+    'param_groups',
+    'registry',
+]

@@ -1,0 +1,38 @@
+"""The `mmoptim` command. `tools/*.py` call the same `main`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ..checks import ConfigError
+from ..version import __version__
+from . import explain, test, train
+
+__all__ = ['main']
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for a mistake in the config."""
+    parser = argparse.ArgumentParser(prog='mmoptim')
+    parser.add_argument('--version', action='version', version=__version__)
+    commands = parser.add_subparsers(dest='command', required=True)
+    for name, module, summary in (
+        ('train', train, 'train a model'),
+        ('test', test, 'evaluate a checkpoint'),
+        ('explain', explain, 'show what each tensor gets, and why, without training'),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.add_argument(
+            '--traceback', action='store_true', help='show where a mistake was found'
+        )
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except ConfigError as error:
+        if args.traceback:
+            raise
+        sys.stdout.flush()
+        print(f'mmoptim {args.command}: error: {error}', file=sys.stderr)
+        return 2

@@ -1,0 +1,137 @@
+"""Reads a config as people really save it."""
+
+import argparse
+import builtins
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from mmengine.config import Config, DictAction
+from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
+
+from ..checks import ConfigError, nearest, read_numbers, suggest
+from ..registry import family
+from .mistakes import as_config_errors, describe
+
+# What runners read. A config may hold any other variable, so only a near miss is a mistake.
+_RUNNER_KEYS = (
+    *(f'{s}_{part}' for s in ('train', 'val', 'test') for part in ('dataloader', 'cfg')),
+    *('val_evaluator', 'test_evaluator', 'optim_wrapper', 'param_scheduler', 'auto_scale_lr'),
+    *('default_hooks', 'custom_hooks', 'custom_imports', 'default_scope', 'data_preprocessor'),
+    *('load_from', 'work_dir', 'log_processor', 'visualizer', 'randomness', 'runner_type'),
+    *('model_wrapper_cfg', 'find_unused_parameters', 'env_cfg', 'log_level', 'strategy'),
+)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('config', help='a Python, YAML or JSON config')
+    parser.add_argument(
+        '--cfg-options',
+        nargs='+',
+        action=DictAction,
+        metavar='KEY=VALUE',
+        help='override settings, as in optim_wrapper.paramwise_cfg.rules.0.lr_mult=5',
+    )
+
+
+@contextlib.contextmanager
+def _skipping_byte_order_marks() -> Iterator[None]:
+    """MMEngine opens a config and its bases in many places, and chokes on the mark in each."""
+
+    def open_text(file: Any, mode: str = 'r', **kwargs: Any) -> Any:
+        if mode == 'r':
+            kwargs['encoding'] = 'utf-8-sig'
+        return builtins.open(file, mode, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for name in (Config.__module__, 'mmengine.fileio.handlers.base'):
+            if name in sys.modules:
+                stack.enter_context(
+                    mock.patch.object(sys.modules[name], 'open', open_text, create=True)
+                )
+        yield
+
+
+def _read(path: str) -> Config:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        beside = [str(other) for other in file.parent.glob('*.*')]
+        raise ConfigError(f'There is no config file {path}.{suggest(path, beside)}')
+    if os.getcwd() not in sys.path:  # for custom_imports; an installed command does not add it
+        sys.path.append(os.getcwd())
+    try:
+        with _skipping_byte_order_marks():
+            return Config.fromfile(str(file))
+    except UnicodeDecodeError:
+        raise ConfigError(f'Cannot read {path}: it or a base is not saved as UTF-8.') from None
+    except Exception as error:
+        lines = [f for f in traceback.extract_tb(error.__traceback__) if f.name == '<module>']
+        reason = describe(error)
+        if isinstance(error, SyntaxError) and error.lineno:
+            reason = f'line {error.lineno}: {error.msg}: {(error.text or "").strip()}'
+        elif lines and not isinstance(error, ImportError):
+            reason = f'{lines[-1].filename}:{lines[-1].lineno}: {type(error).__name__}: {error}'
+        raise ConfigError(f'Cannot read {path}: {reason}') from error
+
+
+def _tuples_to_lists(node: Any) -> None:
+    """--cfg-options can index a list of dicts, but not a tuple of them."""
+    for key in list(node.keys()):
+        value = node[key]
+        if isinstance(value, tuple) and value and all(isinstance(v, dict) for v in value):
+            node[key] = list(value)
+        elif isinstance(value, dict):
+            _tuples_to_lists(value)
+
+
+def _check_top_level(cfg: Config) -> None:
+    for key in cfg:
+        meant = nearest(key, _RUNNER_KEYS, cutoff=0.88) if key not in _RUNNER_KEYS else None
+        # `val_dataloader_2` is a variable of the user's; `param_schedulers` is a slip.
+        if meant and (meant not in key or key == f'{meant}s') and abs(len(key) - len(meant)) < 2:
+            raise ConfigError(
+                f'Nothing reads the config key {key!r}. Did you mean {meant!r}? If it is a '
+                'variable of your own, give it a name that is less alike.'
+            )
+
+
+def _is_constructor(name: Any) -> bool:
+    if not isinstance(name, str):
+        return isinstance(name, type) and hasattr(name, 'add_params')
+    wrappers = [key for r in family(OPTIM_WRAPPERS) for key in r.module_dict]
+    constructors = [key for r in family(OPTIM_WRAPPER_CONSTRUCTORS) for key in r.module_dict]
+    return nearest(name, wrappers + constructors) in constructors
+
+
+def _spell_constructor(wrapper: Any) -> None:
+    """Accept `type='MAR...'` and `constructor=dict(type='MAR...')` beside MMEngine's spelling."""
+    if isinstance(wrapper.get('constructor'), Mapping):
+        arguments = dict(wrapper['constructor'])
+        if 'type' not in arguments:
+            raise ConfigError("optim_wrapper.constructor must be a name, or have a 'type'.")
+        wrapper['constructor'] = arguments.pop('type')
+        wrapper.update(arguments.pop('optim_wrapper_cfg', {}), **arguments)
+    if _is_constructor(wrapper.get('type')):
+        wrapper['constructor'] = wrapper.pop('type')
+
+
+def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Config:
+    cfg = _read(path)
+    with as_config_errors():
+        if path.endswith(('.yaml', '.yml')):
+            for key in cfg:
+                cfg[key] = read_numbers(cfg[key])
+        if cfg_options:
+            _tuples_to_lists(cfg)
+            cfg.merge_from_dict(dict(cfg_options))
+        _check_top_level(cfg)
+        if isinstance(cfg.get('optim_wrapper'), Mapping):
+            _spell_constructor(cfg.optim_wrapper)
+    if 'model' not in cfg:
+        raise ConfigError(f"{path} has no 'model'.")
+    return cfg

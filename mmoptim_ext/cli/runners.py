@@ -1,0 +1,102 @@
+"""What `train` and `test` share: their flags, and building and running the runner."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.hooks import Hook
+from mmengine.registry import RUNNERS
+
+from ..checks import ConfigError
+from ..registry import lookup
+from .config import add_config_arguments, load_config
+from .mistakes import as_config_errors
+
+
+def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument('--work-dir', help='for logs and checkpoints; work_dirs/CONFIG by default')
+    parser.add_argument('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'])
+    parser.add_argument(
+        '--trust-checkpoint', action='store_true', help='let a checkpoint run code as it loads'
+    )
+    parser.add_argument('--local-rank', '--local_rank', help=argparse.SUPPRESS)
+
+
+def type_name(cfg: Any) -> str:
+    """Return the name of the class in `dict(type=...)`, in either style of config."""
+    kind = cfg.get('type', '') if isinstance(cfg, Mapping) else cfg
+    return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
+
+
+def ensure_hook(cfg: Config, name: str, **switches: bool) -> None:
+    """Add one of our hooks unless the config has it, and turn on the switches that are set."""
+    hooks = cfg.get('custom_hooks') or []
+    cfg.custom_hooks = [hooks] if isinstance(hooks, Mapping) else list(hooks)
+    listed = [*cfg.custom_hooks, *(cfg.get('default_hooks') or {}).values()]
+    present = [hook for hook in listed if hook and type_name(hook) == name]
+    chosen = {key: True for key, on in switches.items() if on}
+    if present:
+        present[0].update(chosen)
+    else:
+        cfg.custom_hooks = [*cfg.custom_hooks, dict(type=name, **chosen)]
+
+
+def runner_config(args: argparse.Namespace) -> Config:
+    cfg = load_config(args.config, args.cfg_options)
+    cfg.work_dir = args.work_dir or cfg.get('work_dir') or f'work_dirs/{Path(args.config).stem}'
+    cfg.launcher = args.launcher or cfg.get('launcher') or 'none'
+    if args.local_rank is not None:
+        os.environ.setdefault('LOCAL_RANK', args.local_rank)
+    if cfg.launcher == 'pytorch' and 'RANK' not in os.environ:
+        raise ConfigError('--launcher pytorch needs torchrun, or tools/dist_train.sh.')
+    if cfg.launcher == 'none' and int(os.environ.get('WORLD_SIZE', 1)) > 1:
+        raise ConfigError('Under torchrun, add --launcher pytorch: the ranks would train alone.')
+    ensure_hook(cfg, 'SafeResumeHook', trust=args.trust_checkpoint)
+    return cfg
+
+
+def _start_cpu_ranks(cfg: Config) -> None:
+    """MMEngine's launcher, and its arguments to DDP, assume that each rank has a GPU."""
+    dist.init_process_group('gloo')
+    on_cpu = dict(type='MMDistributedDataParallel', broadcast_buffers=False, device_ids=None)
+    if type_name(cfg.get('runner_type')) == 'FlexibleRunner':
+        strategy = cfg.get('strategy') or dict(type='DDPStrategy')
+        if type_name(strategy) == 'DDPStrategy':
+            wrapper = {**(strategy.get('model_wrapper') or on_cpu), 'device_ids': None}
+            cfg.strategy = {**strategy, 'model_wrapper': wrapper}
+        return
+    on_cpu['find_unused_parameters'] = cfg.get('find_unused_parameters', False)
+    wrapper = cfg.get('model_wrapper_cfg') or on_cpu
+    if 'FullySharded' not in type_name(wrapper):
+        cfg.model_wrapper_cfg = {**wrapper, 'device_ids': None}
+
+
+class _Started(Hook):
+    """Notes the first batch. Before it, a failure is the config's; after it, a crash."""
+
+    priority = 'HIGHEST'
+    has_started = False
+
+    def _before_iter(self, *args: Any, **kwargs: Any) -> None:
+        self.has_started = True
+
+
+def launch(cfg: Config, method: str) -> None:
+    """Build the runner that the config names, and call its `train` or `test`."""
+    started = _Started()
+    had_group = dist.is_available() and dist.is_initialized()
+    with as_config_errors(until=lambda: started.has_started):
+        if cfg.launcher == 'pytorch' and get_device() == 'cpu' and not had_group:
+            _start_cpu_ranks(cfg)
+        runner = lookup(RUNNERS, cfg.get('runner_type', 'Runner')).from_cfg(cfg)
+        runner.register_hook(started)
+        getattr(runner, method)()
+    if not had_group and dist.is_available() and dist.is_initialized():
+        dist.barrier()  # rank 0 may still be saving
+        dist.destroy_process_group()

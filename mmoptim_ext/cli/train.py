@@ -1,0 +1,74 @@
+"""`mmoptim train`."""
+
+import argparse
+import os
+
+from mmengine.config import Config
+
+from ..checkpoints.files import find_resumable
+from ..checks import ConfigError
+from ..wrappers import warn
+from .runners import add_runner_arguments, ensure_hook, launch, runner_config, type_name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_runner_arguments(parser)
+    parser.add_argument(
+        '--resume',
+        nargs='?',
+        const='auto',
+        metavar='PATH',
+        help='go on from PATH, or from the latest whole checkpoint in the work dir',
+    )
+    parser.add_argument(
+        '--new-schedule',
+        action='store_true',
+        help="on resuming, follow the config's schedulers though the checkpoint has others",
+    )
+    parser.add_argument('--amp', action='store_true', help='use mixed precision')
+    parser.add_argument(
+        '--auto-scale-lr', action='store_true', help='scale the lr with the total batch size'
+    )
+
+
+def _use_mixed_precision(cfg: Config) -> None:
+    top = cfg.optim_wrapper
+    members = [v for v in top.values() if isinstance(v, dict) and 'optimizer' in v]
+    for wrapper in [top] if 'optimizer' in top else members:
+        name = type_name(wrapper) or 'OptimWrapper'
+        if name not in ('OptimWrapper', 'AmpOptimWrapper', 'AutocastOptimWrapper'):
+            raise ConfigError(f'--amp cannot replace {name}; set its own precision instead.')
+        wrapper['type'] = 'AutocastOptimWrapper'
+
+
+def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
+    wanted = flag or cfg.get('resume')
+    if wanted is True:  # MMEngine's spelling: resume from `load_from`, or else the latest
+        wanted = cfg.get('load_from') or 'auto'
+    path = find_resumable(cfg.work_dir) if wanted == 'auto' else wanted
+    cfg.resume = bool(path)
+    if path:
+        if '://' not in path and not os.path.exists(os.path.expanduser(path)):
+            raise ConfigError(f'There is no checkpoint at {path} to resume from.')
+        cfg.load_from = path
+    elif wanted:  # not an error, so that a job that may be pre-empted can always pass --resume
+        warn(f'There is nothing to resume in {cfg.work_dir}: training starts from the beginning.')
+
+
+def run(args: argparse.Namespace) -> int:
+    cfg = runner_config(args)
+    for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
+        if not cfg.get(key):
+            raise ConfigError(f'{args.config} has no {key!r}, which training needs.')
+    if args.amp:
+        _use_mixed_precision(cfg)
+    if args.auto_scale_lr:
+        if 'base_batch_size' not in (cfg.get('auto_scale_lr') or {}):
+            raise ConfigError('--auto-scale-lr needs auto_scale_lr = dict(base_batch_size=N).')
+        cfg.auto_scale_lr.enable = True
+    _choose_checkpoint(cfg, args.resume)
+    ensure_hook(cfg, 'SafeResumeHook', new_schedule=args.new_schedule)
+    if 'ZeroShardedOptimizer' in repr(cfg.optim_wrapper):
+        ensure_hook(cfg, 'ZeroCheckpointHook')
+    launch(cfg, 'train')
+    return 0

@@ -1,0 +1,1 @@
+"""Constructors: the base class, and a few lines for each recipe."""

@@ -1,0 +1,197 @@
+"""From a config to an optimizer wrapper, by way of a plan."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.dist import is_main_process
+from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapperDict
+from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
+from torch import nn
+
+from ..checkpoints.by_name import StateByName
+from ..checks import ConfigError, nearest, number, read_numbers, unknown
+from ..grouping.adopt import plan_from_groups
+from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
+from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
+from ..grouping.rules import Rule
+from ..grouping.summary import summarize
+from ..grouping.tensors import children, join, unwrap
+from ..optimizers.arguments import OptimizerSpec
+from ..optimizers.freezing import Freezer
+from ..optimizers.fsdp import use_whole_norms
+from ..optimizers.kernels import speed_up
+from ..registry import lookup, register
+from ..wrappers import log, warn
+
+
+@register(OPTIM_WRAPPER_CONSTRUCTORS)
+class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
+    """The stock constructor's values in as few groups as possible, and the base of all recipes.
+
+    A recipe overrides `default_rules`, and may set the class attributes below. Overriding
+    `add_params` works as it does in MMEngine.
+    """
+
+    #: Values for `paramwise_cfg` keys that the config leaves out.
+    paramwise_defaults: Mapping[str, Any] = {}
+    #: What an absent `weight_decay` means. None: the optimizer's own default.
+    default_weight_decay: float | None = None
+
+    def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
+        for key, value in dict(
+            optim_wrapper=optim_wrapper_cfg, paramwise_cfg=paramwise_cfg
+        ).items():
+            if not isinstance(value, dict | None):
+                raise TypeError(f'{key} must be a dict, not {value!r}.')
+        self._members = self._member_constructors(optim_wrapper_cfg, paramwise_cfg)
+        if not self._members:
+            super().__init__(read_numbers(optim_wrapper_cfg), paramwise_cfg)
+
+    def _member_constructors(self, cfg: dict, paramwise_cfg: dict | None) -> dict[str, Any]:
+        """With no `optimizer`, each key names a child of the model and holds its own config."""
+        if 'optimizer' in cfg:
+            return {}
+        members = {}
+        for name, member in cfg.items():
+            if not (isinstance(member, Mapping) and 'optimizer' in member):
+                raise ConfigError(
+                    f"optim_wrapper needs an 'optimizer', but has {name!r}. For several "
+                    'optimizers, give each child of the model a dict with its own.'
+                )
+            member = dict(member)
+            cls = lookup(OPTIM_WRAPPER_CONSTRUCTORS, member.pop('constructor', type(self)))
+            own_paramwise = member.pop('paramwise_cfg', paramwise_cfg)
+            members[name] = cls(member, own_paramwise)
+        if not members:
+            raise ConfigError("optim_wrapper needs an 'optimizer'.")
+        return members
+
+    def _validate_cfg(self) -> None:
+        """Replaces MMEngine's checks, which it runs at the end of `__init__`."""
+        if not isinstance(self.optimizer_cfg, Mapping):
+            raise ConfigError(f'optim_wrapper.optimizer must be a dict: {self.optimizer_cfg!r}.')
+        spec = OptimizerSpec(self.optimizer_cfg)
+        if self.base_lr is None and 'lr' not in self.optimizer_cfg:
+            self.base_lr = spec.defaults.get('lr')
+        if isinstance(self.base_lr, int | float | str):
+            self.base_lr = number('optimizer.lr', self.base_lr)
+        if self.base_wd is None and 'weight_decay' in spec.defaults:
+            default = self.default_weight_decay
+            self.base_wd = spec.defaults['weight_decay'] if default is None else default
+        if self.base_wd is not None:
+            self.base_wd = number('optimizer.weight_decay', self.base_wd)
+        self._paramwise(spec)
+
+    def default_rules(self) -> list[Rule]:
+        """Return the rules that make the recipe. The config's come after them."""
+        return []
+
+    def _check_paramwise(self, paramwise: Paramwise) -> None:
+        """Raise ConfigError if the recipe lacks a key that it needs."""
+
+    @property
+    def _has_own_add_params(self) -> bool:
+        return type(self).add_params is not GroupedOptimWrapperConstructor.add_params
+
+    def _paramwise(self, spec: OptimizerSpec) -> Paramwise:
+        cfg = {**self.paramwise_defaults, **self.paramwise_cfg}
+        warnings = []
+        if self._has_own_add_params:  # it may read keys of its own
+            for key in [key for key in cfg if key not in PARAMWISE_KEYS]:
+                del cfg[key]
+                if meant := nearest(key, PARAMWISE_KEYS, cutoff=0.9):
+                    warnings.append(f'paramwise_cfg has {key!r}. Did you mean {meant!r}?')
+        explicit_decay = self.optimizer_cfg.get('weight_decay') is not None
+        if not explicit_decay and self.base_wd and cfg.pop('flat_decay_mult', None) is not None:
+            warnings.append(
+                'flat_decay_mult is ignored, as in MMEngine, because the optimizer config has no '
+                f'weight_decay. Add weight_decay={self.base_wd:g} to it.'
+            )
+        paramwise = Paramwise(cfg, spec.option_names)
+        paramwise.warnings += warnings
+        self._check_paramwise(paramwise)
+        return paramwise
+
+    def _plan_by_rules(self, model: nn.Module) -> Plan:
+        spec = OptimizerSpec(self.optimizer_cfg)
+        base = Base(self.base_lr, self.base_wd, spec.defaults | spec.arguments)
+        defaults, paramwise = self.default_rules(), self._paramwise(spec)
+        plan = make_plan(model, [*defaults, *paramwise.rules], base)
+        if defaults or paramwise.cfg.keys() - {'strict', 'bypass_duplicate'}:
+            require_true_shapes(plan)
+        plan.warnings = list(dict.fromkeys([*paramwise.warnings, *plan.warnings]))
+        if paramwise.strict and plan.warnings:
+            raise ConfigError('With strict=True these are errors: ' + ' '.join(plan.warnings))
+        return plan
+
+    def plan(self, model: nn.Module) -> Plan:
+        """Say what each tensor would get, and why. The model is not changed."""
+        plan = self._plan_by_rules(model)
+        if not self._has_own_add_params:
+            return plan
+        self._planned = {id(entry.tensor.param): entry for entry in plan.entries}
+        groups: list[dict] = []
+        try:
+            self.add_params(groups, unwrap(model))
+        finally:
+            del self._planned
+        author = f'{type(self).__name__}.add_params'
+        adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
+        for entry, by_rules in zip(adopted.entries, plan.entries):
+            entry.effects = [*by_rules.effects, *entry.effects]
+            entry.freeze_until = by_rules.freeze_until
+        return dataclasses.replace(adopted, warnings=plan.warnings)
+
+    def add_params(
+        self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None
+    ) -> None:
+        """Append a group for each planned tensor, and recurse, as MMEngine's method does.
+
+        This is here for subclasses that override it. Equal groups are merged afterwards.
+        """
+        if not hasattr(self, '_planned'):  # called directly, so `module` is the whole model
+            entries = self._plan_by_rules(module).entries
+            params.extend(_lone_group(entry) for entry in entries if not entry.frozen)
+            return
+        for param in module.parameters(recurse=False):
+            entry = self._planned.pop(id(param), None)  # a tied tensor is added once
+            if entry is not None and not entry.frozen:
+                params.append(_lone_group(entry))
+        for name, child in children(module):
+            self.add_params(params, child, prefix=join(prefix, name), is_dcn_module=False)
+
+    def __call__(self, model: nn.Module) -> Any:
+        if self._members:
+            parts = dict(unwrap(model).named_modules())
+            for name in self._members.keys() - parts.keys():
+                raise unknown(
+                    'child of the model in optim_wrapper:', name, dict(children(unwrap(model)))
+                )
+            return OptimWrapperDict(**{n: build(parts[n]) for n, build in self._members.items()})
+
+        plan = self.plan(model)
+        resolved = {} if self.base_wd is None else {'weight_decay': self.base_wd}
+        optimizer = OptimizerSpec(self.optimizer_cfg).build(plan.param_groups(), **resolved)
+        speed_up(optimizer)
+        # OptimWrapper pops keys from its `clip_grad`, so it gets a copy.
+        wrapper_cfg = {'type': 'OptimWrapper', **read_numbers(self.optim_wrapper_cfg)}
+        wrapper = OPTIM_WRAPPERS.build(wrapper_cfg, default_args={'optimizer': optimizer})
+        wrapper.plan = plan
+        # Last, so that a mistake in the config leaves the model as it was.
+        freezer = Freezer(model, plan)
+        freezer.attach(wrapper)
+        use_whole_norms(model, wrapper)
+        StateByName(wrapper, plan, freezer)
+        if is_main_process():
+            for message in plan.warnings:
+                warn(message)
+            log(f'{type(self).__name__}: {summarize(plan)}')
+        return wrapper
+
+
+def _lone_group(entry: Entry) -> dict[str, Any]:
+    # No factors: they would be stale once a subclass has changed the values.
+    settings = {k: v for k, v in entry.settings().items() if not k.endswith('_scale')}
+    return {'params': [entry.tensor.param], **copy.deepcopy(settings)}

@@ -1,0 +1,43 @@
+"""The same groups, for a training loop with no Runner."""
+
+import warnings
+from typing import Any
+
+from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
+from torch import nn
+
+from ..checks import ConfigError
+from ..registry import lookup
+from .base import GroupedOptimWrapperConstructor
+
+
+def _any_optimizer(params: Any, **options: Any) -> None:
+    """A signature that accepts every option, since the real optimizer is not known here."""
+
+
+def param_groups(
+    model: nn.Module,
+    lr: float,
+    weight_decay: float = 0.0,
+    constructor: Any = GroupedOptimWrapperConstructor,
+    **paramwise_cfg: Any,
+) -> list[dict[str, Any]]:
+    """Return the groups that `constructor` (a class or its name) would give an optimizer.
+
+    The model is not changed: a tensor with `freeze=True` is only left out.
+
+    >>> groups = param_groups(nn.Linear(2, 2), 1e-3, 0.05, 'MAROptimWrapperConstructor')
+    >>> [(group['param_names'], group['weight_decay']) for group in groups]
+    [(['bias'], 0.0), (['weight'], 0.05)]
+    """
+    optimizer = {'type': _any_optimizer, 'lr': lr, 'weight_decay': weight_decay}
+    cls = lookup(OPTIM_WRAPPER_CONSTRUCTORS, constructor)
+    plan = cls({'optimizer': optimizer}, paramwise_cfg).plan(model)
+    if any(e.freeze_until or e.freeze_stats for entry in plan.entries for e in entry.effects):
+        raise ConfigError(
+            'freeze_until and freeze_stats act during training, so groups alone cannot carry '
+            'them. Call the constructor on the model, and use the wrapper that it returns.'
+        )
+    for message in plan.warnings:
+        warnings.warn(message, stacklevel=2)
+    return plan.param_groups()

@@ -1,0 +1,1 @@
+"""Hooks for Runner and FlexibleRunner."""

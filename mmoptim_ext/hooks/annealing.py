@@ -1,0 +1,113 @@
+"""SparK's schedule as a single hook."""
+
+from typing import Any
+
+from mmengine.hooks import ParamSchedulerHook
+from mmengine.registry import HOOKS
+from mmengine.runner import IterBasedTrainLoop
+
+from ..checks import ConfigError, number
+from ..registry import register
+from ..schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
+from ..schedulers.base import ClosedFormScheduler
+from ..wrappers import fire_first_use, log, named_wrappers, schedulers_of
+from .ranges import log_ranges
+
+_SPAN_KEY = 'annealing_hook_iters'
+
+
+@register(HOOKS)
+class LrWdAnnealingHook(ParamSchedulerHook):
+    """Warms up and anneals the lr over the whole run, and the weight decay if it has a final value.
+
+    It keeps no state: values follow from the iteration. The defaults give SparK's curve.
+    """
+
+    def __init__(
+        self,
+        warmup_iters: float | None = None,
+        warmup_epochs: float | None = None,
+        final_weight_decay: float | None = None,
+        curve: Any = 'cosine',
+        start_ratio: float = 0.005,
+        end_ratio: float = 0.001,
+        endpoint: bool = True,
+    ) -> None:
+        if warmup_iters is not None and warmup_epochs is not None:
+            raise ConfigError('Give LrWdAnnealingHook warmup_iters or warmup_epochs, not both.')
+        self.warmup_iters = number('warmup_iters', warmup_iters or 0)
+        self.warmup_epochs = number('warmup_epochs', warmup_epochs or 0)
+        self.final_weight_decay = final_weight_decay
+        self.lr_arguments = dict(
+            curve=curve, start_ratio=start_ratio, end_ratio=end_ratio, endpoint=endpoint
+        )
+        self.schedulers: list[ClosedFormScheduler] = []
+        self.steps_others = True
+
+    def build_schedulers(
+        self, wrapper: Any, max_iters: int, epoch_length: int | None
+    ) -> list[ClosedFormScheduler]:
+        """Return the schedulers that this hook stands for, on one optimizer wrapper."""
+        if self.warmup_epochs and not epoch_length:
+            raise ConfigError('warmup_epochs needs the length of an epoch; use warmup_iters.')
+        own = {'lr'} | ({'weight_decay'} if self.final_weight_decay is not None else set())
+        for other in schedulers_of(wrapper):
+            if other.param_name in own and not getattr(other, 'groups', None):
+                raise ConfigError(
+                    f'LrWdAnnealingHook and {type(other).__name__} would both set the '
+                    f'{other.param_name}. Remove the hook, or that entry of param_scheduler.'
+                )
+        warmup = round(self.warmup_iters + self.warmup_epochs * (epoch_length or 0))
+        span: dict[str, Any] = dict(end=max_iters, by_epoch=False)
+        schedulers: list[ClosedFormScheduler] = [
+            WarmupAnnealingLR(wrapper, warmup=warmup, **self.lr_arguments, **span)
+        ]
+        if self.final_weight_decay is not None:
+            endpoint = self.lr_arguments['endpoint']
+            schedulers.append(
+                AnnealingWeightDecay(wrapper, self.final_weight_decay, endpoint=endpoint, **span)
+            )
+        return schedulers
+
+    def before_train(self, runner: Any) -> None:
+        peers = [hook for hook in runner.hooks if isinstance(hook, ParamSchedulerHook)]
+        if sum(isinstance(hook, LrWdAnnealingHook) for hook in peers) > 1:
+            raise ConfigError('LrWdAnnealingHook is registered twice.')
+        self.steps_others = len(peers) == 1  # or else the default hook is still there
+        self.schedulers = []
+        epoch_length = len(runner.train_dataloader) if self.warmup_epochs else None
+        if epoch_length and isinstance(runner.train_loop, IterBasedTrainLoop):
+            loader = runner.train_dataloader  # an InfiniteSampler's length ignores the ranks
+            if type(loader.sampler).__name__ == 'InfiniteSampler':
+                epoch_length = -(-epoch_length // runner.world_size)
+        for wrapper in named_wrappers(runner.optim_wrapper).values():
+            self.schedulers += self.build_schedulers(wrapper, runner.max_iters, epoch_length)
+            fire_first_use(wrapper)
+        self._seek(runner.iter)
+        before = runner.message_hub.get_info(_SPAN_KEY, runner.max_iters)
+        if before != runner.max_iters:
+            log(
+                f"LrWdAnnealingHook resumes at iteration {runner.iter} of the config's curve: "
+                f'end {before} -> {runner.max_iters}.'
+            )
+        runner.message_hub.update_info(_SPAN_KEY, runner.max_iters)
+
+    def _seek(self, iteration: int) -> None:
+        for scheduler in self.schedulers:
+            scheduler.seek(iteration)
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        log_ranges(runner)
+
+    def after_train_iter(self, runner: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        self._seek(runner.iter + 1)  # now, as MMEngine reads the lr before any hook could set it
+        if self.steps_others:
+            super().after_train_iter(runner, batch_idx, *args, **kwargs)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        if self.steps_others:
+            super().after_train_epoch(runner)
+
+    def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
+        if self.steps_others:
+            super().after_val_epoch(runner, metrics)

@@ -1,0 +1,160 @@
+"""Shows what the optimizer is doing to each layer."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from torch import Tensor
+
+from ..checks import count, some
+from ..grouping.tensors import list_tensors
+from ..registry import register
+from ..wrappers import log, named_wrappers, real_groups, warn
+from .ranges import log_ranges
+
+_BLOCK = re.compile(r'.*?(^|\.)\d+((\.[a-z_]+)??\.\d+(?=\..*\.))?(?=\.)')
+
+
+def layer_of(name: str) -> str:
+    """Return a tensor's numbered block, or else its module.
+
+    >>> [layer_of(n) for n in ('blocks.3.mlp.0.bias', 'stages.1.blocks.0.fc.bias', 'head.bias')]
+    ['blocks.3', 'stages.1.blocks.0', 'head']
+    """
+    block = _BLOCK.match(name)
+    return block[0] if block else name.rpartition('.')[0] or name
+
+
+def _norms(tensors: list[Tensor]) -> list[float]:
+    """Take the norms with one wait on the device. A DTensor gives that of the whole tensor."""
+    norms = []
+    for tensor in tensors:
+        tensor = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+        norm = torch.linalg.vector_norm(tensor.float() if tensor.element_size() < 4 else tensor)
+        norms.append(norm.full_tensor() if hasattr(norm, 'full_tensor') else norm)
+    return torch.stack([n.float().to(norms[0].device) for n in norms]).tolist() if norms else []
+
+
+class _Probe:
+    """Measures the next update of one wrapper, and then takes itself off."""
+
+    def __init__(self, wrapper: Any, names: dict[Tensor, str]) -> None:
+        self.wrapper, self.names = wrapper, names
+        self.result: dict[str, tuple[float, float, float]] | None = None  # grad, update, weight
+        self.shadowed = vars(wrapper).get('step')
+        self.step = wrapper.step
+        wrapper.step = self  # not an optimizer hook: clipping would have spread a NaN by then
+        self._with_counter = True  # or stock schedulers warn that `step` has been replaced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wrapper = self.wrapper
+        self.remove()
+        params = [p for g in real_groups(wrapper) for p in g['params'] if p.grad is not None]
+        scaler = getattr(wrapper, 'loss_scaler', None)
+        scale = scaler.get_scale() if scaler is not None else 1.0
+        gradients = [norm / scale for norm in _norms([param.grad for param in params])]
+        before = [param.detach().clone() for param in params]
+        weights = _norms(before)
+        returned = self.step(*args, **kwargs)
+        updates = _norms([old.sub_(param.detach()) for old, param in zip(before, params)])
+        names = [self.names.get(param, 'unnamed') for param in params]
+        self.result = dict(zip(names, zip(gradients, updates, weights)))
+        return returned
+
+    def remove(self) -> None:
+        if self.shadowed is None:
+            del self.wrapper.step
+        else:
+            self.wrapper.step = self.shadowed
+
+
+@register(HOOKS)
+class OptimMonitorHook(Hook):
+    """Logs lr and decay ranges, and every `interval` iterations the norms of each layer.
+
+    Between those it touches no tensor. At one it holds a copy of the weights for a moment.
+    """
+
+    def __init__(self, interval: int = 100) -> None:
+        self.interval = count('interval', interval, at_least=1)
+        self._names: dict[Tensor, str] = {}
+        self._probes: dict[str, _Probe] = {}
+        self._no_gradient: dict[Tensor, Any] = {}
+        self._warned = False
+
+    def before_train(self, runner: Any) -> None:
+        self._names = {tensor.param: tensor.name for tensor in list_tensors(runner.model)}
+        self._watch_gradients(runner)
+
+    def _watch_gradients(self, runner: Any) -> None:
+        """Put a hook on each tensor that removes itself at the first gradient."""
+        waiting = self._no_gradient
+        for wrapper in named_wrappers(runner.optim_wrapper).values():
+            for group in real_groups(wrapper):
+                for param in group['params']:
+                    sharded = hasattr(param, 'placements') or hasattr(param, '_fsdp_flattened')
+                    if param.requires_grad and param in self._names and not sharded:
+                        waiting[param] = param.register_post_accumulate_grad_hook(
+                            lambda p: p in waiting and waiting.pop(p).remove() and None
+                        )
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        log_ranges(runner)
+        if self.every_n_train_iters(runner, self.interval):
+            for name, wrapper in named_wrappers(runner.optim_wrapper).items():
+                if name not in self._probes:  # one may still wait for an accumulated update
+                    self._probes[name] = _Probe(wrapper, self._names)
+
+    def after_train_iter(self, runner: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        for name, probe in list(self._probes.items()):
+            if probe.result is not None:
+                self._report(runner, self._probes.pop(name).result or {})
+
+    def after_train(self, runner: Any) -> None:
+        while self._probes:
+            self._probes.popitem()[1].remove()
+        self._warn_of_unused(runner.iter)
+        while self._no_gradient:
+            self._no_gradient.popitem()[1].remove()
+
+    def _warn_of_unused(self, iteration: int) -> None:
+        if self._no_gradient and not self._warned:
+            self._warned = True
+            warn(
+                f'Up to iteration {iteration}, these trainable tensors never got a gradient: '
+                f'{some((self._names[param] for param in self._no_gradient), 10)}.'
+            )
+
+    def _report(self, runner: Any, norms: dict[str, tuple[float, float, float]]) -> None:
+        step = runner.iter + 1
+        in_order = {name: norms[name] for name in self._names.values() if name in norms}
+        broken = [
+            name for name, (gradient, _, _) in in_order.items() if not math.isfinite(gradient)
+        ]
+        if broken:
+            warn(
+                f'At iteration {step} the gradient of {broken[0]} is not finite (the first of '
+                f'{len(broken)}).'
+            )
+        self._warn_of_unused(step)
+        scalars, rows = {}, []
+        for layer, gradient, ratio in _by_layer(in_order):
+            scalars.update({f'grad_norm/{layer}': gradient, f'update_ratio/{layer}': ratio})
+            rows.append(f'{gradient:>11.3e} {ratio:>13.3e}  {layer}')
+        if rows:
+            runner.visualizer.add_scalars(scalars, step=step)
+            header = f'{"grad_norm":>11} {"update_ratio":>13}  layer'
+            log('\n'.join([f'Layers at iteration {step}:', header, *rows]))
+
+
+def _by_layer(norms: dict[str, tuple[float, float, float]]) -> Iterator[tuple[str, float, float]]:
+    layers: dict[str, list[tuple[float, float, float]]] = {}
+    for name, triple in norms.items():
+        layers.setdefault(layer_of(name), []).append(triple)
+    for layer, triples in layers.items():
+        gradient, update, weight = (math.hypot(*column) for column in zip(*triples))
+        yield layer, gradient, update / weight if weight else 0.0

@@ -1,0 +1,44 @@
+"""Logs the least and greatest lr and decay. MMEngine logs only group 0's."""
+
+from typing import Any
+
+from mmengine.logging import HistoryBuffer
+
+from ..wrappers import named_wrappers, real_groups
+
+
+class _Significant(float):
+    """The console prints floats with four decimals, which shows an lr of 1e-5 as 0.0000."""
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec.replace('f', 'e'))
+
+
+class _Unsmoothed(HistoryBuffer):
+    def current(self) -> float:
+        return _Significant(super().current())
+
+
+def value_ranges(wrapper: Any) -> dict[str, float]:
+    groups = real_groups(wrapper)
+    rates = [float(group['lr']) for group in groups]
+    decays = [float(group.get('weight_decay', 0)) for group in groups]
+    ranges = dict(lr_min=min(rates), lr_max=max(rates), wd_min=min(decays), wd_max=max(decays))
+    # MMEngine's stand-in group misses auto_scale_lr, so a real group is asked where one can say.
+    scaled = [group for group in groups if group.get('lr_scale')]
+    if scaled:
+        group = min(scaled, key=lambda g: ('group_name' in g, abs(g['lr_scale'] - 1)))
+        return {'base_lr': float(group['lr']) / group['lr_scale'], **ranges}
+    return {'base_lr': float(wrapper.param_groups[-1]['lr']), **ranges}
+
+
+def log_ranges(runner: Any) -> None:
+    """Call this before an iteration, so that the values are those that it uses."""
+    scalars = runner.message_hub.log_scalars
+    for name, wrapper in named_wrappers(runner.optim_wrapper).items():
+        for key, value in value_ranges(wrapper).items():
+            key = f'train/{name}.{key}' if name else f'train/{key}'
+            # Not through update_scalar, which would put our class into checkpoints.
+            if key not in scalars:
+                scalars[key] = HistoryBuffer() if key.endswith('lr') else _Unsmoothed()
+            scalars[key].update(value)

@@ -1,0 +1,180 @@
+"""All that a Runner needs in order to resume safely and exactly."""
+
+import weakref
+from typing import Any
+
+from mmengine.dist import all_gather_object, get_dist_info, is_main_process
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import IterBasedTrainLoop
+
+from ..checkpoints import random_state
+from ..checkpoints.by_name import FORMAT_VERSION, KEY, check_version
+from ..checkpoints.files import DeferredRemoval, atomic_saver
+from ..checkpoints.loaders import lend_loader
+from ..checks import flag
+from ..registry import register
+from ..schedulers.resumption import ScheduleResumption
+from ..wrappers import accumulation, before_first_use, named_wrappers, warn
+from .saving import checkpoint_hooks, saves_after
+
+# The other strategies write folders, or name their files themselves.
+_ONE_FILE_STRATEGIES = ('NoneType', 'SingleDeviceStrategy', 'DDPStrategy')
+
+
+@register(HOOKS)
+class SafeResumeHook(Hook):
+    """Loads checkpoints without running their code, writes them atomically, and resumes exactly.
+
+    Args:
+        trust: Load whatever the file contains.
+        new_schedule: Ignore the saved schedulers, and follow the config's from the present step.
+    """
+
+    priority = 85  # after all else that may draw random numbers, and before CheckpointHook
+
+    def __init__(self, trust: bool = False, new_schedule: bool = False) -> None:
+        self.trust = flag('trust', trust)
+        self.new_schedule = flag('new_schedule', new_schedule)
+        # Already here: FlexibleRunner, and runner.resume(), load before they call any hook.
+        self._return_loader = weakref.finalize(self, lend_loader(self.trust))
+        self._loaded: tuple[int | None, list] = (None, [])  # iteration, random states
+        self._schedules: list[ScheduleResumption] = []
+        self._gathered: list | None = None
+        self._before_validation: dict | None = None
+        self._doomed: list[str] | None = None
+
+    # Loading
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
+        """This is called for `load_from` too, so nothing is acted on before `before_train`."""
+        meta, record = checkpoint.get('meta', {}), checkpoint.get(KEY, {})
+        check_version(record)
+        if not self.trust:
+            meta.pop('config', None)  # Runner.resume would run it as Python
+        self._loaded = meta.get('iter'), record.get('random', [])
+        self._schedules = []
+        schedulers = getattr(runner, 'param_schedulers', None)
+        if schedulers is None or not hasattr(runner.optim_wrapper, 'step'):
+            return
+        wrappers = named_wrappers(runner.optim_wrapper)
+        saved = checkpoint.get('param_schedulers', {})
+        schedulers, saved = ({'': x} if isinstance(x, list) else x for x in (schedulers, saved))
+        if not all(hasattr(s, 'step') for name in wrappers for s in schedulers.get(name, [None])):
+            return  # not built yet
+        states = {}
+        for name, wrapper in wrappers.items():
+            schedule = ScheduleResumption(
+                wrapper, schedulers[name], saved.get(name, []), self.new_schedule
+            )
+            self._schedules.append(schedule)
+            states[name] = schedule.states
+        if 'state_dict' in checkpoint:  # or else the checkpoint is itself the weights
+            checkpoint['param_schedulers'] = states.get('', states)
+
+    def before_train(self, runner: Any) -> None:
+        self._return_loader()
+        self._warn_of_inexact_saves(runner)
+        iteration, random_states = self._loaded
+        if runner.iter and runner.iter == iteration:
+            for schedule in self._schedules:
+                schedule.finish(runner.iter, _epoch_length(runner))
+            if reason := _inexact_at(runner, runner.iter, runner.epoch):
+                warn(f'This resume is not exact: the checkpoint was saved {reason}.')
+            self._restore_random(runner, random_states)
+        self._loaded, self._schedules = (None, []), []
+
+    def after_run(self, runner: Any) -> None:
+        self._return_loader()
+
+    @staticmethod
+    def _restore_random(runner: Any, states: list) -> None:
+        rank, world_size = get_dist_info()
+        if len(states) != world_size:
+            warn(
+                f'The checkpoint has random state for {len(states)} ranks, and this run has '
+                f'{world_size}: dropout and augmentation will differ from an unbroken run.'
+            )
+            return
+        loader = runner.train_dataloader
+        if isinstance(runner.train_loop, IterBasedTrainLoop):
+            # The loop first skips the batches that it has seen, and then calls model.train().
+            before_first_use(
+                runner.model, lambda _: random_state.restore(states[rank]), methods=('train',)
+            )
+            return
+        if getattr(loader, 'persistent_workers', False):
+            iter(loader)  # starting the workers draws a seed, which the unbroken run did long ago
+            warn(
+                'Persistent workers start again on a resume, so random augmentation in them will '
+                'differ from an unbroken run. persistent_workers=False makes it exact.'
+            )
+        random_state.restore(states[rank])
+
+    @staticmethod
+    def _warn_of_inexact_saves(runner: Any) -> None:
+        for hook in checkpoint_hooks(runner):
+            length = _epoch_length(runner)
+            if hook.interval > 0 and (length or not hook.by_epoch):
+                every = hook.interval * (length if length and hook.by_epoch else 1)
+                reason = _inexact_at(runner, every, every // (length or every))
+                if reason and every < runner.max_iters:
+                    warn(f'Some checkpoints will not resume exactly: they are saved {reason}.')
+
+    # Saving
+
+    def before_train_epoch(self, runner: Any) -> None:
+        """By now CheckpointHook has chosen its file back end."""
+        strategy = type(getattr(runner, 'strategy', None)).__name__
+        if self._doomed is not None or strategy not in _ONE_FILE_STRATEGIES:
+            return
+        self._doomed = []
+        runner.save_checkpoint = atomic_saver(
+            runner.save_checkpoint, self._doomed, is_main_process()
+        )
+        for hook in checkpoint_hooks(runner):
+            if '://' not in str(hook.out_dir):
+                hook.file_backend = DeferredRemoval(hook.file_backend, self._doomed)
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        self._gathered = None
+
+    def after_train_iter(self, runner: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        if saves_after(runner, epoch=False):
+            self._gather()
+
+    def after_train_epoch(self, runner: Any) -> None:
+        self._gather()
+
+    def before_val(self, runner: Any) -> None:
+        self._gather()
+        self._before_validation = random_state.capture()
+
+    def after_val(self, runner: Any) -> None:
+        # A resumed run skips the validation that followed its checkpoint, so it must not count.
+        if self._before_validation is not None:
+            random_state.restore(self._before_validation)
+        self._before_validation = None
+
+    def _gather(self) -> None:
+        self._gathered = all_gather_object(random_state.capture())
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
+        if self._before_validation is not None:  # FlexibleRunner counts one too many here
+            checkpoint['meta'].update(epoch=runner.epoch, iter=runner.iter)
+        states = self._gathered or [random_state.capture()]
+        checkpoint[KEY] = dict(version=FORMAT_VERSION, random=states)
+
+
+def _epoch_length(runner: Any) -> int | None:
+    by_iteration = isinstance(runner.train_loop, IterBasedTrainLoop)
+    return None if by_iteration else len(runner.train_dataloader)
+
+
+def _inexact_at(runner: Any, iteration: int, epoch: int) -> str | None:
+    length = _epoch_length(runner)
+    if length and iteration != epoch * length:
+        return 'in the middle of an epoch, which the epoch loop starts over'
+    if any(iteration % accumulation(w) for w in named_wrappers(runner.optim_wrapper).values()):
+        return 'inside a gradient accumulation window, whose gradients are lost'
+    return None

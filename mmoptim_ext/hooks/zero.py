@@ -1,0 +1,36 @@
+"""Gathers sharded optimizer state on every rank before rank 0 alone saves it."""
+
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+
+from ..optimizers.zero import ZeroShardedOptimizer
+from ..registry import register
+from ..wrappers import named_wrappers
+from .saving import may_save_after_validation, saves_after
+
+
+@register(HOOKS)
+class ZeroCheckpointHook(Hook):
+    """Lets `CheckpointHook` save a `ZeroShardedOptimizer`. It does nothing for other optimizers."""
+
+    priority = 'VERY_HIGH'
+
+    def after_train_iter(self, runner: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        if saves_after(runner, epoch=False):
+            self._consolidate(runner)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        if saves_after(runner, epoch=True):
+            self._consolidate(runner)
+
+    def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
+        if may_save_after_validation(runner):
+            self._consolidate(runner)
+
+    @staticmethod
+    def _consolidate(runner: Any) -> None:
+        for wrapper in named_wrappers(runner.optim_wrapper).values():
+            if isinstance(getattr(wrapper, 'optimizer', None), ZeroShardedOptimizer):
+                wrapper.optimizer.consolidate_state_dict()

@@ -1,0 +1,56 @@
+"""What an optimizer class takes, read from its signature."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.registry import OPTIMIZERS
+
+from ..checks import ConfigError, unknown
+from ..registry import lookup
+
+
+def signature_defaults(cls: Any) -> tuple[dict[str, Any], bool]:
+    """Return the arguments after the tensors with their defaults, and whether others may exist."""
+    found: dict[str, Any] = {}
+    classes = [c for c in cls.__mro__ if '__init__' in vars(c)] if inspect.isclass(cls) else [cls]
+    for owner in classes:
+        if owner in (torch.optim.Optimizer, object):
+            break
+        _, *parameters = inspect.signature(owner).parameters.values()
+        for p in parameters:
+            if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
+                found.setdefault(
+                    p.name, p.default if isinstance(p.default, int | float | tuple) else None
+                )
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            return found, False
+    return found, True
+
+
+class OptimizerSpec:
+    """An optimizer config, with its class found and its arguments checked."""
+
+    def __init__(self, cfg: Mapping[str, Any]) -> None:
+        if 'type' not in cfg:
+            raise ConfigError("optim_wrapper.optimizer needs a 'type', such as 'AdamW'.")
+        with OPTIMIZERS.switch_scope_and_registry(cfg.get('_scope_')):
+            self.cls = lookup(OPTIMIZERS, cfg['type'])
+            # ZeRO optimizers pass their arguments on to the one that they shard.
+            inner = lookup(OPTIMIZERS, cfg.get('optimizer_type'))
+        self.arguments = {key: v for key, v in cfg.items() if key not in ('type', '_scope_')}
+        self.defaults, is_open = signature_defaults(self.cls)
+        if inner is not None:
+            inner_defaults, is_open = signature_defaults(inner)
+            self.defaults |= inner_defaults
+        #: None where the signature cannot tell.
+        self.option_names = None if is_open else frozenset(self.defaults)
+        for key in self.arguments.keys() - self.defaults.keys() if not is_open else ():
+            raise unknown(f'{(inner or self.cls).__name__} argument', key, self.defaults)
+
+    def build(self, groups: list[dict[str, Any]], **overrides: Any) -> Any:
+        first_argument = next(iter(inspect.signature(self.cls).parameters))
+        return OPTIMIZERS.build(
+            {'type': self.cls, **self.arguments, **overrides, first_argument: groups}
+        )

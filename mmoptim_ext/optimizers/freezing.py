@@ -1,0 +1,134 @@
+"""Carries out the freezing that a plan asks for."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..checks import ConfigError, some
+from ..grouping.plan import Entry, Plan
+from ..grouping.tensors import fsdp_units, unwrap, walk
+from ..wrappers import warn
+
+
+def frozen_by_model(entry: Entry) -> bool:
+    return not entry.tensor.param.requires_grad and not any(e.freeze for e in entry.effects)
+
+
+def _rebuild_reducer(ddp: DistributedDataParallel) -> bool:
+    """Make DDP forget the tensors that no longer need a gradient. Return whether it did.
+
+    DDP lists its tensors once, when it wraps the model, and again when it is unpickled. The second
+    would lose communication hooks, and works only on the default process group.
+    """
+    if getattr(ddp, '_comm_hooks', True):
+        return False
+    try:
+        ddp.__setstate__(ddp.__getstate__())
+    except RuntimeError:
+        return False
+    return True
+
+
+def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Turn `requires_grad` off, and return the tensors whose wrapper still insists on it."""
+    if fsdp_units(model):  # FSDP1 keeps the flag on its own flat tensor
+        return params
+    insisted = []
+    for param in params:
+        param.requires_grad_(False).grad = None
+    for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
+        own = {id(p) for p in ddp.parameters()}
+        affected = [p for p in params if id(p) in own]
+        if affected and not (
+            any(p.requires_grad for p in ddp.parameters()) and _rebuild_reducer(ddp)
+        ):
+            insisted += [p.requires_grad_(True) for p in affected]
+    return insisted  # type: ignore[return-value]
+
+
+def _hold_statistics(norm: nn.Module, holds: Callable[[], bool]) -> None:
+    """Run a norm layer in eval mode. It is done per call, as the loops keep calling train()."""
+    was_training = []
+
+    def before(module: nn.Module, _: Any) -> None:
+        was_training.append(module.training)
+        module.training = module.training and not holds()
+
+    def after(module: nn.Module, *_: Any) -> None:
+        module.training = was_training.pop()
+
+    norm.register_forward_pre_hook(before)
+    norm.register_forward_hook(after)
+
+
+class Freezer:
+    """Freezes a model's tensors, and counts the updates for `freeze_until`."""
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self.updates = 0
+        self.held = [(e.tensor.param, e.freeze_until) for e in plan.entries if e.freeze_until]
+        # Frozen by the model itself, which may mean to release them later.
+        self.left_out = [e.tensor for e in plan.entries if frozen_by_model(e)]
+        by_rule = [
+            e.tensor.param for e in plan.entries if e.frozen and e.tensor.param.requires_grad
+        ]
+        self.discarded = _stop_gradients(model, by_rule) if by_rule else []
+        self._hold_norms(model, plan)
+
+    def _hold_norms(self, model: nn.Module, plan: Plan) -> None:
+        until = {
+            id(entry.tensor.param): float('inf') if entry.frozen else entry.freeze_until
+            for entry in plan.entries
+            if any(effect.freeze_stats for effect in entry.effects)
+        }
+        for _, chain in walk(unwrap(model)) if until else ():
+            if getattr(chain[-1], 'track_running_stats', False):
+                # A norm with no tensors of its own goes with the nearest module that has some.
+                params = next(p for module in reversed(chain) if (p := list(module.parameters())))
+                if limit := min(until.get(id(param), 0) for param in params):
+                    _hold_statistics(chain[-1], lambda limit=limit: self.updates < limit)  # type: ignore[misc]
+
+    def attach(self, wrapper: Any) -> None:
+        """Act at the start of `wrapper.step`, which is before gradients are clipped."""
+        if self.held and 'DeepSpeed' in type(wrapper).__name__:
+            raise ConfigError(
+                'freeze_until cannot work under DeepSpeed, which takes gradients over during the '
+                'backward pass. Use freeze=True, and resume without it to release the tensors.'
+            )
+        if not (self.held or self.discarded or self.left_out):
+            return
+        step = type(wrapper).step
+
+        def step_unfrozen(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._discard() and all(
+                p.grad is None for group in wrapper.optimizer.param_groups for p in group['params']
+            ):
+                return None  # GradScaler refuses a step with no gradient at all
+            self._check_left_out(wrapper.optimizer)
+            return step(wrapper, *args, **kwargs)
+
+        wrapper.step = types.MethodType(step_unfrozen, wrapper)
+
+    def _discard(self) -> bool:
+        waiting = [param for param, until in self.held if self.updates < until]
+        for param in waiting + self.discarded:
+            param.grad = None
+        self.updates += 1
+        return bool(waiting)
+
+    def _check_left_out(self, optimizer: Any) -> None:
+        if not any(tensor.param.requires_grad for tensor in self.left_out):
+            return
+        added = {id(p) for group in optimizer.param_groups for p in group['params']}
+        names = [
+            t.name for t in self.left_out if t.param.requires_grad and id(t.param) not in added
+        ]
+        self.left_out = [tensor for tensor in self.left_out if not tensor.param.requires_grad]
+        if names:
+            warn(
+                f'{some(names)} had requires_grad=False when the optimizer was built, so they are '
+                'not in it and will not train. To release tensors later, use freeze_until.'
+            )
