@@ -1,0 +1,3 @@
+_base_ = './clip_digits.py'
+
+optim_wrapper = dict(optimizer=dict(type='FastLamb', lr=2e-2))

@@ -1,0 +1,3 @@
+_base_ = './clip_digits.py'
+
+param_scheduler = dict(curve='linear')
