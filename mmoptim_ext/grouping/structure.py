@@ -109,7 +109,7 @@ class _Placer:
         for kid in node.kids:
             if kid in self.span:
                 self._visit(kid, in_stage)
-                position = self.span[kid][1]
+                position = max(position, self.span[kid][1])
             elif not self.foreign.isdisjoint(kid.names):
                 self._put(kid.names, len(self.index))
             elif isinstance(node.module, nn.Sequential) or kid.name.isdigit():

@@ -6,7 +6,8 @@ _MOST_ROWS = 12
 
 
 def _size(entries: list[Entry]) -> str:
-    return f'{len(entries):,} tensors ({sum(e.tensor.numel for e in entries):,} elements)'
+    elements = sum(entry.tensor.numel for entry in entries)
+    return f'{len(entries):,} tensor{"s" * (len(entries) > 1)} ({elements:,} elements)'
 
 
 def _value(value: float | None) -> str:
