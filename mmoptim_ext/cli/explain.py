@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import io
 import json
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,14 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def _keep_stdout_clean() -> Iterator[None]:
-    """Send what configs and models print, from Python or not, to standard error."""
+def _quiet() -> Iterator[None]:
+    """Drop what models and constructors print or log: often several lines for each tensor."""
     sys.stdout.flush()
     saved, level = os.dup(1), logging.root.manager.disable
-    os.dup2(2, 1)
-    logging.disable(logging.WARNING)  # the stock constructor logs several lines for each tensor
+    os.dup2(2, 1)  # for extensions and child processes, which know nothing of sys.stdout
+    logging.disable(logging.WARNING)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter('ignore')
             yield
     finally:
         logging.disable(level)
@@ -63,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         plot.check_format(args.plot)
     differences = []
-    with _keep_stdout_clean(), as_config_errors():
+    with _quiet(), as_config_errors():
         cfg = load_config(args.config, args.cfg_options)
         explanation = explain(cfg, str(args.config), args.iters_per_epoch)
         chosen = explanation.tensors(args.why)

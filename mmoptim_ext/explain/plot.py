@@ -29,7 +29,7 @@ _STYLE: Any = {
     'axes.spines.right': False,
     'axes.grid': True,
     'axes.axisbelow': True,
-    'axes.formatter.limits': (-2, 5),
+    'axes.formatter.limits': (-3, 5),
     'axes.formatter.use_mathtext': True,
     'grid.color': '0.92',
     'legend.frameon': False,
@@ -48,9 +48,10 @@ def _lr(entry: Entry) -> float:
     return float(entry.lr or 0)
 
 
-def _colours(values: set[float]) -> dict[float, Any]:
-    shades = np.linspace(0.85, 0.05, len(values)) if len(values) > 1 else [0.3]
-    return dict(zip(sorted(values), map(mpl.colormaps['viridis'], shades)))
+def _colours(values: set[float], palette: str, lightest: float, darkest: float) -> dict[float, Any]:
+    """The highest value is the darkest."""
+    shades = np.linspace(darkest, lightest, len(values))
+    return dict(zip(sorted(values, reverse=True), map(mpl.colormaps[palette], shades)))
 
 
 def _distinct(values: np.ndarray) -> list[list[int]]:
@@ -95,7 +96,7 @@ def _short(label: str) -> str:
 
 
 def _over_layers(axes: Any, part: Part, colours: dict[float, Any]) -> None:
-    layers = list(by_layer(part.plan.entries).items())
+    layers = list(by_layer(part.plan.entries, _MOST_TICKS).items())
     points = {(x, _lr(e)) for x, (_, es) in enumerate(layers) for e in es if not e.frozen}
     rates = [lr for _, lr in points]
     size = 26 if len(layers) < 40 else 12
@@ -121,7 +122,7 @@ def _over_layers(axes: Any, part: Part, colours: dict[float, Any]) -> None:
 
 def _row(row: Any, part: Part, curves: Curves | None) -> None:
     groups = part.plan.groups()
-    colours = _colours({_lr(group[0]) for group in groups})
+    colours = _colours({_lr(group[0]) for group in groups}, 'viridis', lightest=0.85, darkest=0.1)
     if curves is None:
         for axes in row[:2]:
             axes.text(0.5, 0.5, 'no run to draw', ha='center', color='0.5')
@@ -129,9 +130,7 @@ def _row(row: Any, part: Part, curves: Curves | None) -> None:
     else:
         _over_time(row[0], curves, curves.lr, groups, [colours[_lr(g[0])] for g in groups])
         peaks = curves.weight_decay.max(axis=0)
-        warm = dict(
-            zip(sorted(set(peaks)), mpl.colormaps['copper'](np.linspace(0.8, 0.3, len(set(peaks)))))
-        )
+        warm = _colours(set(peaks), 'copper', lightest=0.8, darkest=0.3)
         _over_time(row[1], curves, curves.weight_decay, groups, [warm[peak] for peak in peaks])
     _over_layers(row[2], part, colours)
     titles = 'Learning rate', 'Weight decay', 'Learning rate by layer'

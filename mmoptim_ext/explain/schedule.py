@@ -1,7 +1,6 @@
 """Runs a config's own schedulers over the whole of training, on groups with no weights."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -133,6 +132,10 @@ def _build(explanation: Explanation, part: Part, run: Run) -> tuple[list[dict], 
     return optimizer.param_groups, schedulers
 
 
+def _waits(scheduler: Any) -> bool:
+    return getattr(scheduler, 'need_val_args', False)
+
+
 def _fault(error: Exception, run: Run | None) -> str:
     guess = ' An epoch was assumed; pass --iters-per-epoch.' if run and run.assumed else ''
     return f'The schedule cannot be built: {str(error).rstrip(".")}.{guess}'
@@ -140,15 +143,20 @@ def _fault(error: Exception, run: Run | None) -> str:
 
 def faults(explanation: Explanation) -> list[str]:
     """Build the schedulers, which is quick, and say if that fails. The groups still stand."""
-    run = None
+    run, schedulers = None, []
     try:
         run = measure_run(explanation)
         for part in explanation.parts:
             if run and part.plan.groups():
-                _build(explanation, part, run)
+                schedulers += _build(explanation, part, run)[1]
     except Exception as error:
         return [_fault(error, run)]
-    return []
+    return [
+        f'{type(scheduler).__name__} never steps: it counts epochs, and this run has none. Give it '
+        'by_epoch=False.'
+        for scheduler in schedulers
+        if run and not run.epochs and scheduler.by_epoch and not _waits(scheduler)
+    ]
 
 
 def _replay(explanation: Explanation, part: Part, run: Run) -> Curves:
@@ -156,20 +164,16 @@ def _replay(explanation: Explanation, part: Part, run: Run) -> Curves:
         groups, schedulers = _build(explanation, part, run)
     except Exception as error:
         raise ConfigError(_fault(error, run)) from error
-    if any(getattr(scheduler, 'need_val_args', False) for scheduler in schedulers):
+    if any(map(_waits, schedulers)):
         explanation.notes.append('The curves leave out schedulers that wait for validation.')
     # Half of the samples go to the start, where a warm-up may be a thousandth of the run.
     last = run.iterations - 1
     spaced = [np.linspace(0, last, _SAMPLES), np.geomspace(1, last + 1, _SAMPLES) - 1]
     sampled = np.unique(np.concatenate(spaced).round().astype(int))
     wanted, rows = set(sampled.tolist()), []
-    with warnings.catch_warnings():
-        warnings.simplefilter('ignore', UserWarning)  # that the optimizer has made no step
-        for t in iterate(schedulers, run.iterations, run.epochs and run.epoch_length):
-            if t in wanted:
-                rows.append(
-                    [[float(g.get(k) or 0) for g in groups] for k in ('lr', 'weight_decay')]
-                )
+    for t in iterate(schedulers, run.iterations, run.epochs and run.epoch_length):
+        if t in wanted:
+            rows.append([[float(g.get(k) or 0) for g in groups] for k in ('lr', 'weight_decay')])
     values = np.array(rows)
     return Curves(run, sampled, values[:, 0], values[:, 1])
 

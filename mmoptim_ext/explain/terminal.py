@@ -42,11 +42,11 @@ def _names(entries: list[Entry], lines: int, label: str = '') -> Text:
     patterns = fold(names) if lines > 1 else [one_line(names)]
     if len(patterns) > lines:
         patterns[lines - 1 :] = [f'... and {len(patterns) - lines + 1} more']
-    text = Text('\n'.join(patterns), no_wrap=True, overflow='ellipsis')
+    text = Text('\n'.join(patterns))
     text.highlight_regex(r'[{}]|(?<=\{)[\d,-]+(?=\})', 'yellow')
     if label:
         text = Text.assemble((label, 'magenta'), ' ' if lines == 1 else '\n', text)
-        text.no_wrap, text.overflow = True, 'ellipsis'
+    text.no_wrap, text.overflow = (True, 'ellipsis') if lines == 1 else (False, 'fold')
     return text
 
 
