@@ -80,7 +80,8 @@ def build_model(cfg: Config) -> nn.Module:
         return MODELS.build(copy.deepcopy(cfg.model))
 
 
-def _settings(model: nn.Module, cfg: dict, constructor: str) -> dict[str, dict[str, Any]]:
+def settings(model: nn.Module, cfg: dict, constructor: str) -> dict[str, dict[str, Any]]:
+    """Return what the named constructor gives each trainable tensor."""
     # The plain wrapper, because the mixed-precision one needs a GPU.
     cfg = {key: cfg[key] for key in ('optimizer', 'paramwise_cfg') if key in cfg}
     with contextlib.redirect_stdout(io.StringIO()):  # mmseg prints every tensor
@@ -98,8 +99,8 @@ def differences(cfg: Config, model: nn.Module) -> list[str]:
     """Swap only the constructor's name, and list the tensors whose settings change."""
     theirs_name = cfg.optim_wrapper.get('constructor', STOCK)
     ours_name = 'Grouped' if theirs_name == STOCK else 'LayerDecay'
-    theirs = _settings(model, cfg.optim_wrapper, theirs_name)
-    ours = _settings(model, cfg.optim_wrapper, f'{ours_name}OptimWrapperConstructor')
+    theirs = settings(model, cfg.optim_wrapper, theirs_name)
+    ours = settings(model, cfg.optim_wrapper, f'{ours_name}OptimWrapperConstructor')
 
     def same(name: str) -> bool:
         if name not in theirs or name not in ours:

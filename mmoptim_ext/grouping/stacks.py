@@ -51,7 +51,7 @@ class Stack:
     def is_aside(self) -> bool:
         """Does its name make it a part of the stem, the downsampling or a head?"""
         said = words(self.label)
-        if said & HEAD_WORDS:
+        if said & (HEAD_WORDS | {'fc'}):
             return True
         return bool(said & (STEM_WORDS | DOWN_WORDS)) and not (
             self.is_named_for_blocks and self.has_real_blocks
@@ -103,12 +103,16 @@ def _plain_blocks_in(node: Node, is_stage: bool) -> list[Node]:
 def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
     """Blocks have lists inside them too (attentions, experts), so a list proves nothing."""
     several = {member: blocks for member, blocks in lists.items() if len(blocks) > 1}
-    for member, blocks in several.items():
+
+    def is_evident(member: Node) -> bool:
+        blocks = lists[member]
         holder = blocks[0].path.rpartition('.')[0]
-        twins = blocks == member.kids and all(b.shapes == blocks[0].shapes for b in blocks)
+        twins = blocks == member.kids and all(b.shapes == blocks[-1].shapes for b in blocks[-2:])
         named = holder != member.path and _says(holder, {'blocks'})
-        if twins or named or _says(label, _STAGE_WORDS):
-            return True
+        return twins or named or _says(label, _STAGE_WORDS)
+
+    if any(map(is_evident, several)) or (all(lists.values()) and all(map(is_evident, lists))):
+        return True
     # With no name to go by: stages differ in width or depth, and each one holds blocks.
     repeating = {member.kind for member, blocks in several.items() if _repeats(blocks)}
     alike = [blocks for member, blocks in lists.items() if member.kind in repeating]
@@ -136,7 +140,7 @@ def _stages(label: str, members: list[Node]) -> list[tuple[Node, list[Node]]]:
 
 
 def _blocks(parent: Node, members: list[Node]) -> list[Node]:
-    blocks = _heaviest(members)
+    blocks = _heaviest(members) or (members if _says(parent.name, _BLOCK_WORDS) else [])
     if isinstance(parent.module, nn.Sequential) and not _says(parent.name, {'blocks'}):
         # It may hold the stem and the head as well.
         kinds = Counter(block.kind for block in blocks)
@@ -180,7 +184,12 @@ def find_stacks(node: Node) -> Iterator[Stack]:
 
 def find_towers(root: Node) -> list[Stack]:
     """Return the stacks that could each be the trunk of the model."""
-    stacks = list(find_stacks(root))
+    # An MLP in the head is not the trunk, even where there is no other list.
+    stacks = [
+        stack
+        for stack in find_stacks(root)
+        if not stack.is_aside or (stack.has_real_blocks and stack.is_named_for_blocks)
+    ]
     for prefer in (
         lambda stack: not stack.is_aside,
         lambda stack: stack.has_real_blocks or stack.is_named_for_blocks,

@@ -72,6 +72,7 @@ class _Placer:
         self.stages = {node for node, _ in stack.stages if node is not stack.parent}
         self.span: dict[Node, tuple[int, int]] = {}  # the blocks that a node holds
         self.found: dict[str, tuple[int, bool]] = {}  # the index; is the tensor inside that block
+        self.weights = sum(block.weights for block in stack.blocks)
         self.doubts: list[str] = []
         self._measure(root)
         self._visit(root, in_stage=False)
@@ -133,6 +134,14 @@ class _Placer:
                 f'{kid.path} is registered before the blocks, but is taken for the final norm'
             )
             return False
+        is_list = isinstance(kid.module, nn.ModuleList) and kid.weights > 1
+        is_large = kid.weights >= max(self.weights, 2)
+        # A large head is usual, but a large stem may be the real trunk.
+        if registered_first and (is_list or is_large) and not words(kid.name) & DOWN_WORDS:
+            self.doubts.append(
+                f'the blocks are taken to be those in {self.stack.label}, and all of {kid.path} '
+                'for a part of the stem'
+            )
         return registered_first
 
     def _within_stage(self, stage: Node, kid: Node, position: int) -> int:

@@ -3,7 +3,7 @@
 import pytest
 from mmengine import Config
 
-from benchmarks.shipped_configs import build_model, config_folder, differences, in_scope
+from benchmarks.shipped_configs import build_model, config_folder, differences, in_scope, settings
 from mmoptim_ext import param_groups
 
 for package in ('mmpretrain', 'mmdet', 'mmseg'):
@@ -54,6 +54,17 @@ def test_stage_wise_decay_equals_the_packages_own(path):
     cfg.optim_wrapper.paramwise_cfg.decay_type = 'stage_wise'
     with in_scope(package):
         assert differences(cfg, build_model(cfg)) == []
+
+
+def test_the_grouped_constructor_keeps_mmpretrains_decay_under_layer_decay():
+    package, cfg = load('mmpretrain/mae/benchmarks/vit-base-p16_8xb128-coslr-100e_in1k.py')
+    with in_scope(package):
+        model = build_model(cfg)
+        theirs, ours = (
+            {n: s['weight_decay'] for n, s in settings(model, cfg.optim_wrapper, name).items()}
+            for name in (cfg.optim_wrapper.constructor, 'GroupedOptimWrapperConstructor')
+        )
+    assert ours == theirs
 
 
 def classifier(**backbone):

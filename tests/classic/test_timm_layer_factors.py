@@ -19,7 +19,7 @@ crossvit_tiny_240 cspresnet50 davit_tiny deit_tiny_distilled_patch16_224 densene
 edgenext_small efficientformer_l1 efficientnet_b0 eva02_tiny_patch14_224 fastvit_t8
 focalnet_tiny_srf gcvit_tiny ghostnet_100 hiera_tiny_224 inception_next_tiny levit_128s
 maxvit_tiny_rw_224 mixer_s16_224 mobilenetv3_small_100 mvitv2_tiny nest_tiny nf_resnet26
-poolformer_s12 pvt_v2_b0 repvgg_b0 resnet50 resnetv2_50 rexnet_100 swin_tiny_patch4_window7_224
+tresnet_m pvt_v2_b0 repvgg_b0 resnet50 resnetv2_50 rexnet_100 swin_tiny_patch4_window7_224
 twins_svt_small vgg11 vit_small_patch14_reg4_dinov2 xcit_nano_12_p16_224
 """
 ARCHITECTURES = _NAMES.split()
@@ -61,7 +61,11 @@ def test_the_architectures_are_of_different_families():
 def test_lr_and_decay_equal_timms_alone_and_under_any_attribute(name):
     model = build(timm.create_model, name)
     assert ours(model) == timms(model)
-    assert ours(model, 'weight_decay') == timms(model, 'weight_decay')
+    # timm asks only the model for no_weight_decay(), so it misses what attention layers list.
+    decays = {
+        n: 0 if n.endswith('temperature') else v for n, v in timms(model, 'weight_decay').items()
+    }
+    assert ours(model, 'weight_decay') == decays
     nested = nn.ModuleDict(dict(net=nn.ModuleDict(dict(trunk=model)), head=nn.PReLU()))
     assert ours(nested) == {'head.weight': 1} | {
         f'net.trunk.{n}': v for n, v in timms(model).items()
@@ -95,6 +99,37 @@ def test_the_blocks_map_gives_the_usual_formula(library, name, block, stem):
     model = build(timm.create_model if library == 'timm' else torchvision.models.get_model, name)
     expected = {name: 0.5 ** exponent(name) for name, _ in model.named_parameters()}
     assert ours(model, layer_map='blocks') == expected
+
+
+@pytest.mark.parametrize(
+    ('name', 'depth'),
+    [
+        ('convmixer_768_32', 32),
+        ('davit_tiny', 6),
+        ('densenet121', 58),
+        ('efficientnet_b0', 16),
+        ('focalnet_tiny_srf', 12),
+        ('maxvit_tiny_rw_224', 11),
+        ('mixer_s16_224', 8),
+        ('pit_ti_224', 12),
+        ('poolformer_s12', 12),
+        ('pvt_v2_b0', 8),
+        ('regnetx_002', 13),
+        ('rexnet_100', 16),
+        ('swin_tiny_patch4_window7_224', 12),
+        ('visformer_tiny', 15),
+    ],
+)
+def test_the_blocks_map_rises_in_the_order_that_modules_run(name, depth):
+    model = build(timm.create_model, name).eval()
+    lrs, seen = ours(model, layer_map='blocks'), []
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.LayerNorm | nn.BatchNorm2d):
+            module.register_forward_pre_hook(lambda *_, p=path: seen.append(lrs[f'{p}.weight']))
+    with torch.no_grad():
+        model(torch.empty(1, 3, 224, 224, device='meta'))
+    assert seen == sorted(seen)
+    assert set(seen) == {0.5**exponent for exponent in range(depth + 2)}
 
 
 def timm_convnext_place(name):

@@ -83,6 +83,7 @@ CASES = {
         Box(layers=nn.ModuleList([Layer(a=linear(), shortcut=linear()), Layer(a=linear())])),
         FLAT,
     ),
+    'blocks of flat tensors': (Box(layers=listed(lambda: Layer(gain=(4,)))), FLAT),
     'blocks that are MLPs': (Box(layers=listed(mlp)), FLAT),
     'blocks that are pairs of sublayers': (
         Box(layers=listed(lambda: nn.ModuleList([Layer(fn=Block()), Layer(fn=mlp())]))),
@@ -220,6 +221,7 @@ def test_a_block_that_is_used_again_goes_by_its_first_place():
     [
         (linear(), 'no numbered list of blocks'),
         (Block(), 'no numbered list of blocks'),
+        (Box(rnn=nn.LSTM(4, 4, 3), classifier=mlp()), 'no numbered list of blocks'),
         (Box(experts=blocks(4)), 'no numbered list of blocks'),
         (Box(encoder_blocks=blocks(2), decoder_blocks=blocks(2)), 'encoder_blocks, decoder_blocks'),
         (Box(input_blocks=blocks(2), middle=blocks(2), output_blocks=blocks(2)), '3 towers'),
@@ -240,6 +242,7 @@ def test_a_model_without_one_clear_tower_is_an_error(model, message):
     ('model', 'message'),
     [
         (Box(norm=nn.LayerNorm(4), layers=blocks(2)), 'norm is registered before the blocks'),
+        (Box(rnn=nn.LSTM(4, 4, 3), mlp=mlp()), 'all of rnn for a part of the stem'),
         (Box(layers=blocks(2), gates=listed(linear)), 'each member of gates'),
     ],
 )
@@ -294,6 +297,7 @@ def test_too_few_convnext_layers_earn_a_warning():
 @pytest.mark.parametrize(
     ('depths', 'stem', 'second', 'third'),
     [
+        ((1, 1, 1, 1), 5, [3], [2]),
         ((2, 2, 2, 2), 5, [3, 3], [2, 2]),
         ((3, 4, 6, 3), 7, [5, 5, 4, 4], [3, 3, 3, 2, 2, 2]),
         ((3, 8, 36, 3), 14, [12] * 4 + [11] * 4, [e for e in range(10, 1, -1) for _ in range(4)]),
