@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -68,7 +68,8 @@ class AutocastOptimWrapper(OptimWrapper):
 
     @contextmanager
     def optim_context(self, model: torch.nn.Module) -> Iterator[None]:
-        autocast = torch.autocast(self._device_type(), self.cast_dtype, enabled=self._casts)
+        dtype = self.cast_dtype if self._casts else None
+        autocast = torch.autocast(self._device_type(), dtype, enabled=self._casts)
         with super().optim_context(model), autocast:
             yield
 
@@ -113,11 +114,12 @@ def _read_dtype(dtype: Any) -> torch.dtype | None:
 
 
 def _can_autocast(device_type: str, dtype: torch.dtype | None) -> bool:
-    """Find out whether torch honours `dtype`; where it does not, it only warns and carries on."""
+    """Find out whether torch honours `dtype`; newer versions only warn if they do not."""
     if device_type != 'cpu' or dtype is None:
         return True
     square = torch.ones(1, 1, dtype=torch.float32, device='cpu')
-    with warnings.catch_warnings():
+    result = square.dtype
+    with warnings.catch_warnings(), suppress(RuntimeError):
         warnings.simplefilter('ignore')
         with torch.autocast('cpu', dtype):
             result = torch.mm(square, square).dtype

@@ -1,8 +1,8 @@
-"""Torch's fused kernels. They are private, so every call to one is in this file.
+"""Torch's fused and foreach kernels. They are private, so every call to one is in this file.
 
-A kernel walks raw memory and checks almost nothing. The tensors of one call must share a device
-and a dtype, and those at one position must be dense and laid out alike. Callers see to that, and
-try a kernel against public operations before they rely on it.
+A fused kernel walks raw memory and checks almost nothing. The tensors of one call must share a
+device and a dtype, and those at one position must be dense and laid out alike. Callers see to
+that, and try a kernel against public operations before they rely on it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,18 +13,17 @@ from torch import Tensor
 
 __all__ = [
     'DEVICE_TYPES',
-    'PLAIN_TYPES',
     'REFUSALS',
     'adagrad',
     'adam',
     'agree',
     'count',
+    'scale',
     'sgd',
     'subtract',
 ]
 
 DEVICE_TYPES = ('cpu', 'cuda')
-PLAIN_TYPES = (torch.nn.Parameter, Tensor)  # a subclass may not own the memory that it shows
 REFUSALS = (AttributeError, RuntimeError, TypeError)  # no such kernel, device or signature
 
 Tensors = Sequence[Tensor]
@@ -41,6 +40,11 @@ def agree(ours: Tensors, theirs: Tensors) -> bool:
 def subtract(tensors: Tensors, others: Tensors) -> None:
     """Subtract in place, pair by pair."""
     torch._foreach_sub_(tuple(tensors), tuple(others))
+
+
+def scale(tensors: Tensors, factor: Tensor) -> None:
+    """Multiply each tensor, in place, by one with no dimensions."""
+    torch._foreach_mul_(tuple(tensors), factor)
 
 
 def count(steps: Tensors) -> None:

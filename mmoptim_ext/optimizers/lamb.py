@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 
 from ..checks import ConfigError, flag, number
 from ..registry import register
-from . import fused, lamb_update, shards
-from .lamb_update import Settings, Slot
+from . import lamb_update, shards
+from .lamb_update import Scratch, Settings, Slot
+from .layouts import PLAIN_TYPES
 
 __all__ = ['FastLamb']
 
@@ -67,6 +68,7 @@ class FastLamb(Optimizer):
         }
         super().__init__(params, _checked(defaults))
         self.shard_groups: dict[Tensor, Any] = {}
+        self._scratch = Scratch()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         param_group.update(_checked(self.defaults | param_group))
@@ -75,6 +77,7 @@ class FastLamb(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).setdefault('shard_groups', {})
+        self._scratch = Scratch()
         for group in self.param_groups:  # timm's groups lack some options, and hold the count
             for key, value in self.defaults.items():
                 group.setdefault(key, value)
@@ -112,6 +115,7 @@ class FastLamb(Optimizer):
         # The learning rate is no part of the key, so layer decay does not break up batches.
         alike: dict[tuple, list] = defaultdict(list)
         split: dict[tuple, list] = defaultdict(list)
+        plain = []
         for group in self.param_groups:
             options, lr = _options(group), float(group['lr'])
             for param in group['params']:
@@ -121,19 +125,22 @@ class FastLamb(Optimizer):
                 elif param.grad is not None:
                     slot, step = self._begin(param, group)
                     key = (options, step, slot[0].shape, param.dtype, param.device)
-                    if all(map(Tensor.is_contiguous, slot)) and type(slot[0]) in fused.PLAIN_TYPES:
+                    if all(map(Tensor.is_contiguous, slot)) and type(slot[0]) in PLAIN_TYPES:
                         alike[key].append((slot, lr))
                     else:
-                        lamb_update.update(Slot(*slot), Settings(*options, step), lr)
+                        plain.append((slot, Settings(*options, step), lr))
 
         for (options, step, *_), members in alike.items():
             slots, lrs = zip(*members)
             settings = Settings(*options, step)
             if lamb_update.can_batch(slots[0][0]):
-                lamb_update.update_alike(slots, settings, list(lrs))
+                lamb_update.update_alike(slots, lrs, settings, self._scratch)
             else:
-                for slot, lr in members:
-                    lamb_update.update(Slot(*slot), settings, lr)
+                plain += [(slot, settings, lr) for slot, lr in members]
+        if plain or split:
+            self._scratch.trim()
+        for slot, settings, lr in plain:
+            lamb_update.update(Slot(*slot), settings, lr)
         for holders, members in split.items():
             self._step_shards(members, holders)
         return loss
@@ -158,7 +165,7 @@ class FastLamb(Optimizer):
         state['step'] = step = int(state['step']) + 1
 
         slot: tuple[Tensor, ...] = (param, grad, state['exp_avg'], state['exp_avg_sq'])
-        if type(param) not in fused.PLAIN_TYPES:
+        if type(param) not in PLAIN_TYPES:
             slot = tuple(shards.local(tensor, param) for tensor in slot)
         if not slot[0].is_contiguous():  # in memory order, channels-last is contiguous too
             order = sorted(range(param.ndim), key=slot[0].stride, reverse=True)

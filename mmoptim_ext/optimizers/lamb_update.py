@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import fused
 
-__all__ = ['Settings', 'Slot', 'advance', 'apply', 'can_batch', 'update', 'update_alike']
+__all__ = ['Scratch', 'Settings', 'Slot', 'advance', 'apply', 'can_batch', 'update', 'update_alike']
 
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19
@@ -126,21 +126,58 @@ def can_batch(weight: Tensor) -> bool:
     return weight.numel() > 0 and _kernel_works(weight.device, weight.dtype)
 
 
-def update_alike(slots: Sequence[Sequence[Tensor]], settings: Settings, lrs: list[float]) -> None:
+class Scratch:
+    """Memory that is kept between steps, as fresh pages cost more than the arithmetic on them."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._memory: Tensor | None = None
+        self._views: dict[tuple, tuple[Tensor, tuple[Tensor, ...]]] = {}
+
+    def trim(self) -> None:
+        """Give up a large block before other temporaries are made, to bound their sum."""
+        if self._memory is not None and len(self._memory) > 4 * _MAX_BATCH:
+            self.clear()
+
+    def take(self, count: int, like: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Return room for `count` tensors like `like`: stacked, and one by one."""
+        key = count, like.shape, like.dtype, like.device
+        if key not in self._views:
+            size = count * like.nbytes
+            if self._memory is None or len(self._memory) < size or self._memory.device != key[-1]:
+                self.clear()
+                self._memory = like.new_empty(size, dtype=torch.uint8)
+            stacked = self._memory[:size].view(like.dtype).view(count, *like.shape)
+            self._views[key] = stacked, stacked.unbind()
+        return self._views[key]
+
+
+def update_alike(
+    slots: Sequence[Sequence[Tensor]], lrs: Sequence[float], settings: Settings, scratch: Scratch
+) -> None:
     """Take one step on contiguous slots of one shape, dtype and device."""
     weight = slots[0][0]
     size = max(1, _batch_size(weight) // weight.numel())
     for start in range(0, len(slots), size):
-        _update_batch(slots[start : start + size], settings, lrs[start : start + size])
+        _update_batch(slots[start : start + size], lrs[start : start + size], settings, scratch)
 
 
-def _update_batch(slots: Sequence[Sequence[Tensor]], settings: Settings, lrs: list[float]) -> None:
+def _update_batch(
+    slots: Sequence[Sequence[Tensor]], lrs: Sequence[float], settings: Settings, scratch: Scratch
+) -> None:
     weights, grads, exp_avgs, exp_avg_sqs = zip(*slots)
     dtype = exp_avgs[0].dtype
-    scratch = torch.stack(weights).to(dtype)
-    if grads[0].dtype != dtype:
+    if weights[0].dtype != dtype:
+        scratch.trim()
+    stacked, updates = scratch.take(len(slots), exp_avgs[0])
+    if weights[0].dtype == dtype:
+        torch.stack(weights, out=stacked)
+    else:
+        stacked.copy_(torch.stack(weights))
         grads = torch.stack(grads).to(dtype).unbind()
-    updates, rows = scratch.unbind(), scratch.view(len(slots), -1)
+    rows = stacked.view(len(slots), -1)
     weight_norms = _row_norms(rows)
 
     # AdamW computes w * (1 - lr * decay) - lr * m^ / (sqrt(v^) + eps). With lr = -1 and one
@@ -182,7 +219,7 @@ def _kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
     for step in (2, math.inf):
         settings = Settings(0.8, 0.9, 1e-3, 0.3, None, True, step)
         try:
-            update_alike(fast, settings, [0.25, 0.25])
+            update_alike(fast, [0.25, 0.25], settings, Scratch())
         except fused.REFUSALS:
             return False
         for slot in plain:

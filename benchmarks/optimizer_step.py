@@ -1,0 +1,65 @@
+"""Time optimizer steps, whole updates and whole iterations on the CPU, and print Markdown tables.
+
+    pip install --no-deps timm      # for its Lamb; without it that column is left out
+    python benchmarks/optimizer_step.py --chart docs/images/optimizer_step.png
+
+The full run takes about 6 minutes on 2 cores, and 8 GB of memory.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+from mmengine.logging import MMLogger
+from step import contenders, measure, report
+from step.models import MODELS, Stack
+
+
+def cost_table(names: list[str], seconds: float) -> str:
+    models = {name: MODELS[name] for name in names if name in ('large', 'deep')}
+    if 'deep' in models:
+        models['deep x 10'] = lambda: Stack(64, 960)
+    contenders.build('ours', 'AdamW', Stack(4, 1), False)  # imports and probes happen only once
+    rows = []
+    for case, make in models.items():
+        for (optimizer, name), (build, peak, step) in measure.costs(make(), seconds).items():
+            cells = f'{build:.2f}', f'{peak:.0f}', report.milliseconds(step)
+            rows.append([case, f'{optimizer}, {name}', *cells])
+    heads = ['model', 'optimizer', 'build, s', 'peak memory, MB', 'step, ms']
+    return report.table('Build time and memory', heads, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument('--models', nargs='+', choices=MODELS, default=list(MODELS))
+    parser.add_argument('--seconds', type=float, default=15, help='spent on the steps of a model')
+    parser.add_argument('--no-costs', action='store_true', help='skip build time and memory')
+    parser.add_argument('--chart', type=Path, help='where to save the chart')
+    args = parser.parse_args()
+    if not hasattr(torch, '_fused_adagrad_'):
+        parser.error('the fused contenders need torch 2.4 or later')
+    if args.chart and not args.chart.parent.is_dir():
+        parser.error(f'--chart: there is no folder {args.chart.parent}')
+
+    MMLogger.get_instance('benchmark', log_level='ERROR')
+    torch.manual_seed(0)
+    results = {}
+    for name in args.models:
+        model = MODELS[name]()
+        for case, layer_decay in ((name, False), (f'{name}, layer decay', True)):
+            print(f'Timing {case}', file=sys.stderr)
+            results[case] = measure.time_all(model, layer_decay, args.seconds)
+
+    caption = f'torch {torch.__version__}, {torch.get_num_threads()} CPU threads, float32, medians'
+    print(caption, *(report.timing_table(kind, results) for kind in report.TITLES), sep='\n')
+    if args.chart:
+        report.draw(results, args.chart, caption)
+    if not args.no_costs:
+        print(cost_table(args.models, args.seconds / 5))
+
+
+if __name__ == '__main__':
+    main()

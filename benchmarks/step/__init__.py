@@ -1,0 +1,1 @@
+"""The parts of optimizer_step.py."""
