@@ -1,7 +1,6 @@
 """From a config to an optimizer wrapper, by way of a plan."""
 
 import copy
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,14 +10,15 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
 from ..checkpoints.by_name import StateByName
-from ..checks import ConfigError, nearest, number, read_numbers, unknown
-from ..grouping.adopt import plan_from_groups
+from ..checks import ConfigError, nearest, number, read_numbers, some, unknown
+from ..grouping.adopt import plan_from_groups, reconcile
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
 from ..grouping.rules import Rule
+from ..grouping.stock import is_mmcv_dcn
 from ..grouping.summary import summarize
-from ..grouping.tensors import children, join, unwrap
-from ..optimizers.arguments import OptimizerSpec
+from ..grouping.tensors import children, join, list_tensors, unwrap
+from ..optimizers.arguments import OptimizerSpec, check_clipping
 from ..optimizers.freezing import Freezer
 from ..optimizers.fsdp import use_whole_norms
 from ..optimizers.kernels import speed_up
@@ -38,6 +38,11 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
     paramwise_defaults: Mapping[str, Any] = {}
     #: What an absent `weight_decay` means. None: the optimizer's own default.
     default_weight_decay: float | None = None
+
+    base_lr: Any
+    base_wd: Any
+    # With several optimizers each sees one child, but freezing must reach the DDP around all.
+    _whole_model: nn.Module | None = None
 
     def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
         for key, value in dict(
@@ -122,9 +127,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         if defaults or paramwise.cfg.keys() - {'strict', 'bypass_duplicate'}:
             require_true_shapes(plan)
         plan.warnings = list(dict.fromkeys([*paramwise.warnings, *plan.warnings]))
-        if paramwise.strict and plan.warnings:
-            raise ConfigError('With strict=True these are errors: ' + ' '.join(plan.warnings))
-        return plan
+        return _heed_strict(plan, paramwise.cfg)
 
     def plan(self, model: nn.Module) -> Plan:
         """Say what each tensor would get, and why. The model is not changed."""
@@ -136,13 +139,11 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         try:
             self.add_params(groups, unwrap(model))
         finally:
+            bypassed = self._planned
             del self._planned
         author = f'{type(self).__name__}.add_params'
         adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
-        for entry, by_rules in zip(adopted.entries, plan.entries):
-            entry.effects = [*by_rules.effects, *entry.effects]
-            entry.freeze_until = by_rules.freeze_until
-        return dataclasses.replace(adopted, warnings=plan.warnings)
+        return _heed_strict(reconcile(adopted, plan, bypassed, author), self.paramwise_cfg)
 
     def add_params(
         self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None
@@ -159,18 +160,31 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             entry = self._planned.pop(id(param), None)  # a tied tensor is added once
             if entry is not None and not entry.frozen:
                 params.append(_lone_group(entry))
+        is_dcn = is_mmcv_dcn(module)
         for name, child in children(module):
-            self.add_params(params, child, prefix=join(prefix, name), is_dcn_module=False)
+            self.add_params(params, child, prefix=join(prefix, name), is_dcn_module=is_dcn)
+
+    def _build_members(self, model: nn.Module) -> OptimWrapperDict:
+        parts = dict(unwrap(model).named_modules())
+        for name in self._members.keys() - parts.keys():
+            raise unknown(
+                'child of the model in optim_wrapper:', name, dict(children(unwrap(model)))
+            )
+        wrappers = {}
+        for name, constructor in self._members.items():
+            constructor._whole_model = model
+            wrappers[name] = constructor(parts[name])
+        covered = {id(param) for name in wrappers for param in parts[name].parameters()}
+        tensors = list_tensors(model)
+        if idle := [
+            t.name for t in tensors if t.param.requires_grad and id(t.param) not in covered
+        ]:
+            warn(f'No optimizer has {some(idle)}, so they will not train.')
+        return OptimWrapperDict(**wrappers)
 
     def __call__(self, model: nn.Module) -> Any:
         if self._members:
-            parts = dict(unwrap(model).named_modules())
-            for name in self._members.keys() - parts.keys():
-                raise unknown(
-                    'child of the model in optim_wrapper:', name, dict(children(unwrap(model)))
-                )
-            return OptimWrapperDict(**{n: build(parts[n]) for n, build in self._members.items()})
-
+            return self._build_members(model)
         plan = self.plan(model)
         resolved = {} if self.base_wd is None else {'weight_decay': self.base_wd}
         optimizer = OptimizerSpec(self.optimizer_cfg).build(plan.param_groups(), **resolved)
@@ -178,9 +192,10 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         # OptimWrapper pops keys from its `clip_grad`, so it gets a copy.
         wrapper_cfg = {'type': 'OptimWrapper', **read_numbers(self.optim_wrapper_cfg)}
         wrapper = OPTIM_WRAPPERS.build(wrapper_cfg, default_args={'optimizer': optimizer})
+        check_clipping(wrapper)
         wrapper.plan = plan
         # Last, so that a mistake in the config leaves the model as it was.
-        freezer = Freezer(model, plan)
+        freezer = Freezer(model if self._whole_model is None else self._whole_model, plan)
         freezer.attach(wrapper)
         use_whole_norms(model, wrapper)
         StateByName(wrapper, plan, freezer)
@@ -189,6 +204,12 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
                 warn(message)
             log(f'{type(self).__name__}: {summarize(plan)}')
         return wrapper
+
+
+def _heed_strict(plan: Plan, paramwise_cfg: Mapping[str, Any]) -> Plan:
+    if paramwise_cfg.get('strict') and plan.warnings:
+        raise ConfigError('With strict=True these are errors: ' + ' '.join(plan.warnings))
+    return plan
 
 
 def _lone_group(entry: Entry) -> dict[str, Any]:

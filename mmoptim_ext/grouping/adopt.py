@@ -1,11 +1,12 @@
 """Reads groups that other code made back into a plan."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from ..checks import ConfigError
+from ..checks import ConfigError, some
 from .plan import Base, Plan, make_entry
 from .rules import Effect
 from .tensors import TensorInfo
@@ -44,3 +45,27 @@ def plan_from_groups(
         for t in by_id.values()
     ]
     return Plan(base, entries)
+
+
+def reconcile(adopted: Plan, by_rules: Plan, bypassed: Collection[int], author: str) -> Plan:
+    """Add what the rules decided to a plan that an override of `add_params` had the last word on.
+
+    `bypassed` are the ids of the tensors for which it never called the base method. Those got no
+    values from the rules, but freezing does not pass through groups and still holds.
+    """
+    ignored: dict[str, None] = {}
+    for entry, ruled in zip(adopted.entries, by_rules.entries):
+        effects = ruled.effects
+        if id(entry.tensor.param) in bypassed:
+            freezes = [effect for effect in effects if effect.freeze or effect.freeze_until]
+            if not entry.frozen:
+                ignored |= {e.reason: None for e in effects if e not in freezes}
+            effects = freezes
+        entry.effects = [*effects, *entry.effects]
+        entry.frozen |= any(effect.freeze for effect in effects)
+        entry.freeze_until = ruled.freeze_until
+    warnings = list(by_rules.warnings)
+    # The override may well read MMEngine's keys for itself, but it knows nothing of `rules`.
+    if rules := [reason for reason in ignored if reason.startswith('rules[')]:
+        warnings.append(f'{author} does not call super().add_params, so it ignores {some(rules)}.')
+    return dataclasses.replace(adopted, warnings=warnings)

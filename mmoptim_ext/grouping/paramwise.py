@@ -42,7 +42,7 @@ class Paramwise:
                 for key, v in self._tidy('custom_keys', cfg['custom_keys']).items()
             }
         self.cfg = cfg
-        self.strict = flag('strict', cfg.get('strict', False))
+        flag('strict', cfg.get('strict', False))
         self.rules: list[Rule] = [
             UserListed(
                 strings('no_decay_keywords', cfg.get('no_decay_keywords')),

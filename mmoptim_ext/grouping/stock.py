@@ -25,7 +25,7 @@ _NORMS = {'_BatchNorm', '_InstanceNorm', 'GroupNorm', 'LayerNorm'}
 _RULE_ONLY = ('freeze', 'freeze_until', 'options', 'layer_decay_rate')
 
 
-def _is_mmcv_dcn(module: nn.Module) -> bool:
+def is_mmcv_dcn(module: nn.Module) -> bool:
     return any(
         base.__name__ in ('DeformConv2d', 'ModulatedDeformConv2d')
         and base.__module__.startswith('mmcv.ops')
@@ -87,7 +87,7 @@ class StockRule(Rule):
         """For the lr and for the decay: the keys in order of precedence, and whether each fits."""
         module, chain = tensor.module, tensor.owners[0]
         prefix, _, leaf = tensor.name.rpartition('.')
-        in_dcn = len(chain) > 1 and _is_mmcv_dcn(chain[-2])
+        in_dcn = len(chain) > 1 and is_mmcv_dcn(chain[-2])
         is_norm = bool(class_names(type(module)) & _NORMS)
         is_conv = isinstance(module, nn.Conv2d)
         return [
@@ -115,7 +115,7 @@ class StockRule(Rule):
                     context.warn(f'{effect.reason}: {option!r} works only in `rules`.')
                 elif meant:
                     context.warn(f'{effect.reason} has {option!r}. Did you mean {meant!r}?')
-        has_dcn = (_is_mmcv_dcn(m) for tensor in context.tensors for m in tensor.owners[0][-2:])
+        has_dcn = (is_mmcv_dcn(m) for tensor in context.tensors for m in tensor.owners[0][-2:])
         if 'dcn_offset_lr_mult' in self.factors and not any(has_dcn):
             context.warn(
                 "dcn_offset_lr_mult has no offsets to act on: it sees only compiled mmcv's "

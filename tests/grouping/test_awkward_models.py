@@ -215,6 +215,16 @@ def test_groups_from_a_replaced_add_params_are_merged():
     assert [e.name for e in wrapper.plan.entries if e.frozen] == ['head.weight', 'head.bias']
 
 
+def test_a_replaced_add_params_keeps_freezing_and_says_which_rules_it_ignores():
+    rules = [dict(match='blocks', freeze=True), dict(match='pos_embed', lr_mult=2)]
+    cfg = dict(optimizer=dict(type='SGD', lr=0.1))
+    made = ByRank(cfg, dict(rules=rules)).plan(classifier())
+    assert not any('blocks' in n for group in made.param_groups() for n in group['param_names'])
+    assert made.entries[1].reasons == ['set by ByRank.add_params: lr = 0.2']
+    with pytest.raises(ConfigError, match=r"so it ignores rules\[1\] \(match='pos_embed'\)"):
+        ByRank(cfg, dict(rules=rules, strict=True)).plan(classifier())
+
+
 def test_add_params_may_not_put_a_tensor_in_two_groups():
     class Twice(GroupedOptimWrapperConstructor):
         def add_params(self, params, module, **kwargs):

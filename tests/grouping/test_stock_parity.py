@@ -113,7 +113,7 @@ def halving(base):
         def add_params(self, params, module, prefix='', is_dcn_module=None):
             before = len(params)
             super().add_params(params, module, prefix=prefix, is_dcn_module=is_dcn_module)
-            if prefix.endswith('a'):
+            if prefix.endswith('a') or is_dcn_module:
                 for group in params[before:]:
                     group['lr'] = group.get('lr', self.base_lr) * self.paramwise_cfg['factor']
 
