@@ -66,8 +66,8 @@ class _FirstUse:
     def __init__(self, target: Any, methods: tuple[str, ...]) -> None:
         self.callbacks: list[Callable[[Any], None]] = []
         self.target = target
-        self.shadowed = {name: vars(target).get(name) for name in methods}
-        for name in methods:
+        self.shadowed = {name: vars(target).get(name) for name in methods if hasattr(target, name)}
+        for name in self.shadowed:
             setattr(target, name, self._trigger(getattr(target, name)))
 
     def _trigger(self, method: Callable) -> Callable:

@@ -4,43 +4,32 @@ import functools
 import types
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..checks import ConfigError, some
 from ..grouping.plan import Plan
-from ..grouping.tensors import TRANSPARENT
-from ..wrappers import accumulation, before_first_use, fire_first_use, warn
-from .group_values import (
-    carry_counters,
-    carry_schedule,
-    check_same_optimizer,
-    refit_schedulers,
-    report_changes,
-)
+from ..grouping.tensors import TRANSPARENT, TensorInfo
+from ..wrappers import before_first_use, fire_first_use, warn
+from .group_values import carry_counters, check_same_optimizer, optimizer_class, report_changes
 from .nameless import misshapen, names_by_order
-
-KEY = 'mmoptim_ext'
-FORMAT_VERSION = 1
-
-
-def check_version(record: Mapping[str, Any]) -> None:
-    if record.get('version', FORMAT_VERSION) > FORMAT_VERSION:
-        raise ConfigError(
-            f'The checkpoint has format {record["version"]}, and this mmoptim_ext reads up to '
-            f'{FORMAT_VERSION}. Upgrade it to resume.'
-        )
+from .progress import Progress
+from .version import FORMAT_VERSION, KEY, check_version
 
 
-def _kind(optimizer: Any) -> str:
-    return type(getattr(optimizer, 'local', optimizer)).__name__  # ZeRO saves as its inner one
+class _Saved(NamedTuple):
+    """What a checkpoint has on one tensor. `state` is None if it never had a gradient."""
+
+    name: str
+    state: dict | None
+    group: dict
 
 
-def _saved_names(group: Mapping[str, Any]) -> list[str] | None:
-    names = [group['param_name']] if 'param_name' in group else group.get('param_names')
-    return names if names is not None and len(names) == len(group['params']) else None
+def _saved_names(group: Mapping[str, Any]) -> list[str]:
+    """mmpretrain's layer decay records `param_name`; we, mmdet and torch `param_names`."""
+    return [group['param_name']] if 'param_name' in group else group.get('param_names', [])
 
 
 class StateByName:
@@ -57,9 +46,10 @@ class StateByName:
         self.wrapper = weakref.ref(wrapper)
         self.stand_in = getattr(wrapper, 'base_param_settings', None)
         self.plan, self.clock = plan, clock
-        self.tensors = {entry.tensor.param: entry.tensor for entry in plan.entries}
+        self.tensors: dict[Tensor, TensorInfo] = {e.tensor.param: e.tensor for e in plan.entries}
         self.options = sorted({key for entry in plan.entries for key in entry.settings()})
         self.added: dict[Tensor, str] = {}
+        self.has_loaded = False
         optimizer.register_state_dict_post_hook(self._save)
         optimizer.register_load_state_dict_pre_hook(self._load)
 
@@ -97,7 +87,7 @@ class StateByName:
         if params is not None:
             state_dict[KEY] = dict(
                 version=FORMAT_VERSION,
-                optimizer=_kind(optimizer),
+                optimizer=optimizer_class(optimizer).__name__,
                 shapes={self._name(param): self._shape(param) for param in params},
                 options=self.options,
                 updates=self.clock.updates if self.clock.held else None,
@@ -109,74 +99,71 @@ class StateByName:
             return None
         record = saved.get(KEY, {})
         check_version(record)
-        check_same_optimizer(optimizer, _kind(optimizer), record.get('optimizer'), saved)
-        found = self._match(saved)
-        self._check_shapes(params, found, saved['state'], record.get('shapes', {}))
-        self._report_membership(params, found, saved['state'])
-
-        state = {}
-        for index, param in enumerate(params):
-            if param in found and found[param][1] in saved['state']:
-                state[index] = saved['state'][found[param][1]]
-            elif param not in found and optimizer.state.get(param):  # Adagrad starts with some
-                state[index] = optimizer.state[param]
-        listed = {key for group in saved['param_groups'] for key in group['params']}
-        state.update(
-            {k: v for k, v in saved['state'].items() if isinstance(k, str) and k not in listed}
+        check_same_optimizer(optimizer, record.get('optimizer'), saved)
+        found, strangers = self._match(saved)
+        self._check_shapes(params, found, record.get('shapes', {}))
+        self._report_membership(params, found, strangers)
+        own_groups = optimizer.param_groups
+        report_changes(
+            optimizer,
+            [
+                (self._name(p), found[p].group, g)
+                for g in own_groups
+                for p in g['params']
+                if p in found
+            ],
         )
 
-        # For each group: the saved groups of its tensors, then the rest, to fall back on.
-        sources = [
-            list({id(found[p][2]): found[p][2] for p in group['params'] if p in found}.values())
-            for group in optimizer.param_groups
-        ]
-        pairs = [
-            (self._name(p), found[p][2], group)
-            for group in optimizer.param_groups
-            for p in group['params']
-            if p in found
-        ]
-        report_changes(optimizer, pairs)
         indices = iter(range(len(params)))
-        groups = [
-            {**g, 'params': [next(indices) for _ in g['params']]} for g in optimizer.param_groups
+        groups = [{**g, 'params': [next(indices) for _ in g['params']]} for g in own_groups]
+        # For each group, the saved groups of its own tensors; then the others, to fall back on.
+        sources = [
+            [*(found[p].group for p in group['params'] if p in found), *saved['param_groups']]
+            for group in own_groups
         ]
-        for group, own in zip(groups, sources):
-            carry_counters(optimizer, group, own or saved['param_groups'], record.get('options'))
+        for group, candidates in zip(groups, sources):
+            carry_counters(optimizer, group, candidates[0], record.get('options'))
         self._carry_progress(optimizer, groups, sources, saved)
+
+        # A new tensor keeps what it has: Adagrad gives each some state from the start.
+        states = [found[p].state if p in found else optimizer.state.get(p) for p in params]
+        listed = {key for group in saved['param_groups'] for key in group['params']}
+        state = {key: value for key, value in saved['state'].items() if key not in listed}
+        state.update({index: value for index, value in enumerate(states) if value})
         return {**saved, 'state': state, 'param_groups': groups}
 
-    def _match(self, saved: Mapping[str, Any]) -> dict[Tensor, tuple[str, Any, dict]]:
-        """Return the saved name, state key and group of each tensor that the checkpoint knows."""
+    def _match(self, saved: Mapping[str, Any]) -> tuple[dict[Tensor, _Saved], list[_Saved]]:
+        """Return what is saved for the model's tensors, and for those that it does not have."""
         groups = saved['param_groups']
         listed = [_saved_names(group) for group in groups]
-        if any(names is None and group['params'] for names, group in zip(listed, groups)):
-            listed = list(names_by_order(self.plan, saved))
-        by_name = {name: t.param for t in self.tensors.values() for name in t.names}
+        if any(len(names) != len(group['params']) for names, group in zip(listed, groups)):
+            listed = names_by_order(self.plan, saved)
+        by_name = {name: param for param, tensor in self.tensors.items() for name in tensor.names}
         by_name.update({name: param for param, name in self.added.items()})
-        found, self._unknown = {}, []
+        found, strangers = {}, []
         for names, group in zip(listed, groups):
-            for name, key in zip(names or (), group['params']):
+            for name, key in zip(names, group['params']):
                 bare = '.'.join(part for part in name.split('.') if part not in TRANSPARENT)
                 param = by_name.get(bare, by_name.get(bare.removeprefix('module.')))
-                if param is not None:
-                    found[param] = name, key, group
-                elif key in saved['state']:
-                    self._unknown.append(name)
+                item = _Saved(name, saved['state'].get(key), group)
+                if param is None:
+                    strangers.append(item)
+                else:
+                    found[param] = item
         if not found:
             raise ConfigError(
                 "The checkpoint's optimizer state is for another model: this one has none of "
-                f'{some(name for names in listed for name in names or ())}.'
+                f'{some(item.name for item in strangers)}.'
             )
-        return found
+        return found, strangers
 
     def _check_shapes(
-        self, params: list[Tensor], found: Mapping, state: Mapping, shapes: Mapping[str, Any]
+        self, params: list[Tensor], found: Mapping[Tensor, _Saved], shapes: Mapping[str, Any]
     ) -> None:
         for param in (p for p in params if p in found):
-            name, key, _ = found[param]
+            name, state, _ = found[param]
             now = self._shape(param)
-            before = shapes.get(name) or misshapen(state.get(key, {}), now, tuple(param.shape))
+            before = shapes.get(name, misshapen(state or {}, now, tuple(param.shape)))
             if before is not None and tuple(before) != now:
                 raise ConfigError(
                     f'{name} has the shape {tuple(before)} in the checkpoint and {now} in the '
@@ -184,51 +171,39 @@ class StateByName:
                     'weights, use load_from without resume.'
                 )
 
-    def _report_membership(self, params: list[Tensor], found: Mapping, state: Mapping) -> None:
+    def _report_membership(
+        self, params: list[Tensor], found: Mapping[Tensor, _Saved], strangers: list[_Saved]
+    ) -> None:
         trained = set(params)
-        gained = [self._name(param) for param in params if param not in found]
-        lost = [name for p, (name, key, _) in found.items() if p not in trained and key in state]
-        if gained:
+        dropped = [item for param, item in found.items() if param not in trained] + strangers
+        if gained := sorted(self._name(param) for param in params if param not in found):
             warn(f'Resuming: these tensors start with new optimizer state: {some(gained, 20)}.')
-        if lost := lost + self._unknown:
+        if lost := sorted(item.name for item in dropped if item.state):
             warn(f'Resuming: these are no longer trained, and lose their state: {some(lost, 20)}.')
 
     def _carry_progress(
-        self, optimizer: Any, groups: list[dict], sources: list[list[dict]], saved: Mapping
+        self, optimizer: Any, groups: list[dict], sources: list[list], saved: Mapping
     ) -> None:
-        """Carry over how far schedules have come, now and again once all schedulers are built."""
-        updates = saved.get(KEY, {}).get('updates')
-        steps = (s.get('step', 0) for s in saved['state'].values() if isinstance(s, dict))
-        self.clock.updates = int(max(map(float, steps), default=0)) if updates is None else updates
-        sources = [own + saved['param_groups'][:64] for own in sources]
         wrapper = self.wrapper()
-        if self.stand_in is not None and wrapper is not None:
-            # The wrapper has already put the saved stand-in in the place of the config's.
-            theirs = wrapper.base_param_settings
-            sources.append([theirs] * (theirs is not self.stand_in) + saved['param_groups'])
-            groups = [*groups, self.stand_in]
-        for group, candidates in zip(groups, sources):
-            carry_schedule(group, candidates)
+        if wrapper is not None and self.stand_in is not None:
+            theirs = (
+                []
+                if wrapper.base_param_settings is self.stand_in
+                else [wrapper.base_param_settings]
+            )
+            groups, sources = [*groups, self.stand_in], [*sources, theirs + saved['param_groups']]
+        progress = Progress(sources, saved, saved.get(KEY, {}).get('updates'))
+        progress.apply(groups, self.clock)
         if wrapper is None:
             return
-        if hasattr(wrapper, 'base_param_settings'):
-            wrapper.base_param_settings = self.stand_in
-        late = [not any(key.startswith('initial_') for key in group) for group in groups]
-        finish = functools.partial(self._finish, sources, late, updates is None)
-        before_first_use(wrapper, finish, first=True)
+        # The wrapper has just put the saved stand-in group in the place of the config's.
+        wrapper.base_param_settings = self.stand_in
+        before_first_use(wrapper, functools.partial(progress.finish, self.clock), first=True)
+        if not self.has_loaded:
+            optimizer.register_step_pre_hook(self._before_step)
+        self.has_loaded = True
 
-        def on_step(*_: Any) -> None:  # for a loop that calls neither get_lr nor backward
-            if (wrapper := self.wrapper()) is not None:
-                fire_first_use(wrapper)
-
-        if not hasattr(self, '_step_hook'):
-            self._step_hook = optimizer.register_step_pre_hook(on_step)
-
-    def _finish(self, sources: list, late: list[bool], count_unknown: bool, wrapper: Any) -> None:
-        for group, candidates, is_late in zip(wrapper.param_groups, sources, late):
-            if is_late:  # runner.resume() builds the schedulers after it loads the optimizer
-                carry_schedule(group, candidates)
-        refit_schedulers(wrapper)
-        if count_unknown:  # SGD keeps no step, but the Runner has told the wrapper the iteration
-            done = getattr(wrapper, 'inner_count', 0) // accumulation(wrapper)
-            self.clock.updates = max(self.clock.updates, done)
+    def _before_step(self, *_: Any) -> None:
+        """Finish loading for a loop that calls neither the wrapper's get_lr nor its backward."""
+        if (wrapper := self.wrapper()) is not None:
+            fire_first_use(wrapper)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..checks import ConfigError, some
 from ..optimizers.arguments import signature_defaults
+from ..optimizers.zero import ZeroShardedOptimizer
 from ..wrappers import log, schedulers_of
 
 # How the step is computed, not what it computes. torch's versions differ in these.
@@ -18,13 +19,22 @@ _BOOKKEEPING = {'params', 'lr_mult', 'decay_mult', 'lr_scale', 'weight_decay_sca
 _BOOKKEEPING |= {'momentum', 'max_lr', 'min_lr', 'max_momentum', 'base_momentum'}
 
 
+def optimizer_class(optimizer: Any) -> type:
+    """A sharded optimizer saves its state as the one inside it would."""
+    return type(optimizer.local if isinstance(optimizer, ZeroShardedOptimizer) else optimizer)
+
+
+def _arguments(optimizer: Any) -> set[str]:
+    return set(signature_defaults(optimizer_class(optimizer))[0])
+
+
 def _setting_names(optimizer: Any) -> set[str]:
-    arguments, _ = signature_defaults(type(getattr(optimizer, 'local', optimizer)))
-    return (optimizer.defaults.keys() & arguments.keys()) - _KERNEL_KEYS
+    return (optimizer.defaults.keys() & _arguments(optimizer)) - _KERNEL_KEYS
 
 
-def check_same_optimizer(optimizer: Any, kind: str, saved_kind: str | None, saved: Mapping) -> None:
+def check_same_optimizer(optimizer: Any, saved_kind: str | None, saved: Mapping) -> None:
     """Other constructors do not record the optimizer's type, but its settings give it away."""
+    kind = optimizer_class(optimizer).__name__
     if saved_kind is None:
         group = saved['param_groups'][0]
         decoupled = optimizer.defaults.get('decoupled_weight_decay')
@@ -63,15 +73,20 @@ def report_changes(optimizer: Any, tensors: Iterable[tuple[str, Mapping, Mapping
 
 
 def carry_counters(
-    optimizer: Any, group: dict, sources: Sequence[Mapping], options: Collection[str] | None
+    optimizer: Any, group: dict, saved: Mapping, options: Collection[str] | None
 ) -> None:
     """Keep what an optimizer counts in its groups, such as timm's `step` or Prodigy's `d`.
 
     `options` are the keys that rules had put in the saved groups, if that is known.
     """
-    arguments, _ = signature_defaults(type(getattr(optimizer, 'local', optimizer)))
-    settings = {*arguments, *_BOOKKEEPING, *_NEWER_KEYS, *_KERNEL_KEYS, *(options or ())}
-    for key, value in sources[0].items():
+    settings = {
+        *_arguments(optimizer),
+        *_BOOKKEEPING,
+        *_NEWER_KEYS,
+        *_KERNEL_KEYS,
+        *(options or ()),
+    }
+    for key, value in saved.items():
         if key in settings or key.startswith('initial_'):
             continue
         is_counter = type(value) in (int, float) or isinstance(value, Tensor)
@@ -86,7 +101,7 @@ def carry_schedule(group: dict, candidates: Sequence[Mapping]) -> None:
     """
     for start_key in [key for key in group if key.startswith('initial_')]:
         key, start = start_key.removeprefix('initial_'), group[start_key]
-        scheduled = [saved for saved in candidates if start_key in saved and key in saved]
+        scheduled = (saved for saved in candidates if start_key in saved and key in saved)
         source = next((saved for saved in scheduled if saved[start_key] or not start), None)
         if source is None:
             continue

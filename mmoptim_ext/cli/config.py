@@ -14,7 +14,7 @@ from unittest import mock
 from mmengine.config import Config, DictAction
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 
-from ..checks import ConfigError, nearest, read_numbers, suggest
+from ..checks import ConfigError, nearest, read_numbers, suggest, unknown
 from ..registry import family
 from .mistakes import as_config_errors, describe
 
@@ -118,6 +118,9 @@ def _spell_constructor(wrapper: Any) -> None:
         wrapper.update(arguments.pop('optim_wrapper_cfg', {}), **arguments)
     if _is_constructor(wrapper.get('type')):
         wrapper['constructor'] = wrapper.pop('type')
+    for key in wrapper if 'optimizer' not in wrapper else ():
+        if nearest(key, ['optimizer'], cutoff=0.8):
+            raise unknown('optim_wrapper key', key, ['optimizer'])
 
 
 def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Config:

@@ -21,18 +21,19 @@ def _registered(name: str) -> set[str]:
     return {key for root in roots for registry in family(root) for key in registry.module_dict}
 
 
-def _arguments(error: BaseException) -> tuple[str | None, set[str]]:
+def _arguments(error: BaseException, callee: str) -> tuple[str, set[str]]:
     """Return the class that was being built when `error` was raised, and what it takes."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for frame in reversed(frames):
-        cls: Any = frame.f_locals.get('obj_cls') or frame.f_locals.get('scheduler_cls')
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        local = frame.f_locals
+        cls: Any = local.get('obj_cls') or local.get('scheduler_cls') or frame.f_globals.get(callee)
         if cls is not None:
-            names = set()
+            # These two are taken out of `optim_wrapper` before the wrapper sees it.
+            names = {'constructor', 'paramwise_cfg'} if 'OptimWrapper' in cls.__name__ else set()
             for owner in getattr(cls, '__mro__', [cls]):
                 with contextlib.suppress(ValueError, TypeError):
                     names.update(inspect.signature(owner).parameters)
             return cls.__name__, names
-    return None, set()
+    return callee, set()
 
 
 def describe(error: BaseException) -> str:
@@ -42,8 +43,8 @@ def describe(error: BaseException) -> str:
         hint = suggest(name, _registered(registry)) or ' Is its module in custom_imports?'
         return f'Unknown {registry} type {name!r}.{hint}'
     if found := _UNEXPECTED.search(text):
-        owner, names = _arguments(error)
-        return f'{owner or found[1]} has no argument {found[2]!r}.{suggest(found[2], names)}'
+        owner, names = _arguments(error, found[1])
+        return f'{owner} has no argument {found[2]!r}.{suggest(found[2], names)}'
     if isinstance(error, ImportError) and error.__cause__:
         return f'Cannot import custom_imports: {error.__cause__}.'
     if isinstance(error, OSError):

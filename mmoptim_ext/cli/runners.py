@@ -13,6 +13,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import RUNNERS
 
 from ..checks import ConfigError
+from ..hooks.ranges import RangesHook
 from ..registry import lookup
 from .config import add_config_arguments, load_config
 from .mistakes import as_config_errors
@@ -51,6 +52,7 @@ def runner_config(args: argparse.Namespace) -> Config:
     cfg = load_config(args.config, args.cfg_options)
     cfg.work_dir = args.work_dir or cfg.get('work_dir') or f'work_dirs/{Path(args.config).stem}'
     cfg.launcher = args.launcher or cfg.get('launcher') or 'none'
+    cfg.env_cfg = cfg.get('env_cfg') or dict(dist_cfg=dict(backend='nccl'))  # Runner's default
     if args.local_rank is not None:
         os.environ.setdefault('LOCAL_RANK', args.local_rank)
     if cfg.launcher == 'pytorch' and 'RANK' not in os.environ:
@@ -63,18 +65,20 @@ def runner_config(args: argparse.Namespace) -> Config:
 
 def _start_cpu_ranks(cfg: Config) -> None:
     """MMEngine's launcher, and its arguments to DDP, assume that each rank has a GPU."""
-    dist.init_process_group('gloo')
-    on_cpu = dict(type='MMDistributedDataParallel', broadcast_buffers=False, device_ids=None)
+    if not dist.is_initialized():
+        dist.init_process_group('gloo')
+    # The config is changed in place, since a copy of a lazy-import config cannot be dumped.
+    ddp = dict(type='MMDistributedDataParallel', broadcast_buffers=False)
     if type_name(cfg.get('runner_type')) == 'FlexibleRunner':
-        strategy = cfg.get('strategy') or dict(type='DDPStrategy')
-        if type_name(strategy) == 'DDPStrategy':
-            wrapper = {**(strategy.get('model_wrapper') or on_cpu), 'device_ids': None}
-            cfg.strategy = {**strategy, 'model_wrapper': wrapper}
+        cfg.strategy = cfg.get('strategy') or dict(type='DDPStrategy')
+        if type_name(cfg.strategy) == 'DDPStrategy':
+            cfg.strategy.model_wrapper = cfg.strategy.get('model_wrapper') or ddp
+            cfg.strategy.model_wrapper.device_ids = None
         return
-    on_cpu['find_unused_parameters'] = cfg.get('find_unused_parameters', False)
-    wrapper = cfg.get('model_wrapper_cfg') or on_cpu
-    if 'FullySharded' not in type_name(wrapper):
-        cfg.model_wrapper_cfg = {**wrapper, 'device_ids': None}
+    ddp['find_unused_parameters'] = cfg.get('find_unused_parameters', False)
+    cfg.model_wrapper_cfg = cfg.get('model_wrapper_cfg') or ddp
+    if 'FullySharded' not in type_name(cfg.model_wrapper_cfg):
+        cfg.model_wrapper_cfg.device_ids = None
 
 
 class _Started(Hook):
@@ -83,8 +87,10 @@ class _Started(Hook):
     priority = 'HIGHEST'
     has_started = False
 
-    def _before_iter(self, *args: Any, **kwargs: Any) -> None:
+    def before_train_iter(self, *args: Any, **kwargs: Any) -> None:
         self.has_started = True
+
+    before_test_iter = before_train_iter
 
 
 def launch(cfg: Config, method: str) -> None:
@@ -92,10 +98,11 @@ def launch(cfg: Config, method: str) -> None:
     started = _Started()
     had_group = dist.is_available() and dist.is_initialized()
     with as_config_errors(until=lambda: started.has_started):
-        if cfg.launcher == 'pytorch' and get_device() == 'cpu' and not had_group:
+        if cfg.launcher == 'pytorch' and get_device() == 'cpu':
             _start_cpu_ranks(cfg)
         runner = lookup(RUNNERS, cfg.get('runner_type', 'Runner')).from_cfg(cfg)
         runner.register_hook(started)
+        runner.register_hook(RangesHook())
         getattr(runner, method)()
     if not had_group and dist.is_available() and dist.is_initialized():
         dist.barrier()  # rank 0 may still be saving

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..checks import count, some
 from ..grouping.tensors import list_tensors
+from ..optimizers.fsdp import is_sharded
 from ..registry import register
 from ..wrappers import log, named_wrappers, real_groups, warn
 from .ranges import log_ranges
@@ -93,14 +94,16 @@ class OptimMonitorHook(Hook):
     def _watch_gradients(self, runner: Any) -> None:
         """Put a hook on each tensor that removes itself at the first gradient."""
         waiting = self._no_gradient
-        for wrapper in named_wrappers(runner.optim_wrapper).values():
-            for group in real_groups(wrapper):
-                for param in group['params']:
-                    sharded = hasattr(param, 'placements') or hasattr(param, '_fsdp_flattened')
-                    if param.requires_grad and param in self._names and not sharded:
-                        waiting[param] = param.register_post_accumulate_grad_hook(
-                            lambda p: p in waiting and waiting.pop(p).remove() and None
-                        )
+
+        def arrived(param: Tensor) -> None:
+            if param in waiting:
+                waiting.pop(param).remove()
+
+        wrappers = named_wrappers(runner.optim_wrapper).values()
+        for param in (p for w in wrappers for group in real_groups(w) for p in group['params']):
+            # FSDP computes gradients on tensors of its own, which these hooks would never see.
+            if param.requires_grad and param in self._names and not is_sharded(param):
+                waiting[param] = param.register_post_accumulate_grad_hook(arrived)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
         log_ranges(runner)

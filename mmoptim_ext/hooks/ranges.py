@@ -1,10 +1,14 @@
 """Logs the least and greatest lr and decay. MMEngine logs only group 0's."""
 
+import math
 from typing import Any
 
+from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
 
 from ..wrappers import named_wrappers, real_groups
+
+_HISTORY = 10_000  # each update copies the whole history
 
 
 class _Significant(float):
@@ -15,6 +19,8 @@ class _Significant(float):
 
 
 class _Unsmoothed(HistoryBuffer):
+    iteration = -1
+
     def current(self) -> float:
         return _Significant(super().current())
 
@@ -36,9 +42,20 @@ def log_ranges(runner: Any) -> None:
     """Call this before an iteration, so that the values are those that it uses."""
     scalars = runner.message_hub.log_scalars
     for name, wrapper in named_wrappers(runner.optim_wrapper).items():
+        prefix = f'train/{name}.' if name else 'train/'
         for key, value in value_ranges(wrapper).items():
-            key = f'train/{name}.{key}' if name else f'train/{key}'
             # Not through update_scalar, which would put our class into checkpoints.
-            if key not in scalars:
-                scalars[key] = HistoryBuffer() if key.endswith('lr') else _Unsmoothed()
-            scalars[key].update(value)
+            history = scalars.get(prefix + key)
+            if history is None:
+                history = scalars[prefix + key] = _Unsmoothed(max_length=_HISTORY)
+            if isinstance(history, _Unsmoothed):
+                if history.iteration != runner.iter:  # several hooks may call this
+                    history.iteration = runner.iter
+                    history.update(value)
+            elif not math.isclose(history.current(), value):  # MMEngine's own base_lr
+                history.update(value)
+
+
+class RangesHook(Hook):
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        log_ranges(runner)

@@ -9,9 +9,9 @@ from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 
 from ..checkpoints import random_state
-from ..checkpoints.by_name import FORMAT_VERSION, KEY, check_version
 from ..checkpoints.files import DeferredRemoval, atomic_saver
 from ..checkpoints.loaders import lend_loader
+from ..checkpoints.version import FORMAT_VERSION, KEY, check_version
 from ..checks import flag
 from ..registry import register
 from ..schedulers.resumption import ScheduleResumption

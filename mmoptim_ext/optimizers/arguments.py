@@ -54,3 +54,11 @@ class OptimizerSpec:
         return OPTIMIZERS.build(
             {'type': self.cls, **self.arguments, **overrides, first_argument: groups}
         )
+
+
+def check_clipping(wrapper: Any) -> None:
+    """MMEngine would find a misspelt `clip_grad` key only at the first update."""
+    if getattr(wrapper, 'clip_grad_kwargs', None) and hasattr(wrapper, 'clip_func'):
+        names, is_open = signature_defaults(wrapper.clip_func)
+        for key in wrapper.clip_grad_kwargs.keys() - names.keys() if not is_open else ():
+            raise unknown('clip_grad key', key, names)

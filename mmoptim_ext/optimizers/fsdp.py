@@ -8,6 +8,11 @@ from torch import nn
 from ..grouping.tensors import fsdp_units
 
 
+def is_sharded(param: torch.Tensor) -> bool:
+    """Is this a DTensor of FSDP2, or a view of one of FSDP1's flat tensors?"""
+    return hasattr(param, 'placements') or hasattr(param, '_fsdp_flattened')
+
+
 def use_whole_norms(model: nn.Module, wrapper: Any) -> None:
     units = fsdp_units(model)
     if not units:

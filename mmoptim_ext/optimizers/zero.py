@@ -14,6 +14,7 @@ from torch import Tensor
 from ..checks import ConfigError
 from ..registry import register
 from .arguments import OptimizerSpec
+from .fsdp import is_sharded
 from .kernels import speed_up
 
 _BUCKET_BYTES = 32 << 20
@@ -65,7 +66,7 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
     def _share(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Deal the tensors out, largest first, and return this rank's part of each group."""
         params = [param for group in groups for param in group['params']]
-        if any(hasattr(p, 'placements') or hasattr(p, '_fsdp_flattened') for p in params):
+        if any(map(is_sharded, params)):
             raise ConfigError('FSDP already shards the state: use the plain optimizer with it.')
         for param in sorted(params, key=lambda p: -p.numel()):
             load, rank = self._loads[0]

@@ -8,6 +8,7 @@ from mmengine.registry import PARAM_SCHEDULERS
 
 from ..checks import ConfigError, count, number
 from ..registry import register
+from ..wrappers import real_groups
 from .base import ClosedFormScheduler, unit_hint
 from .curves import progress_at, warmup_annealing
 
@@ -137,18 +138,19 @@ class AnnealingWeightDecay(ClosedFormScheduler):
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {'final_weight_decay': self.final_weight_decay}
 
-    def _decay_factor(self, group: dict[str, Any]) -> float:
-        if 'weight_decay_scale' in group:
-            return group['weight_decay_scale']
-        # Other constructors record no factor, so it is worked out from the optimizer's value.
-        wrapped = getattr(self.optimizer, 'optimizer', self.optimizer)
-        base = getattr(wrapped, 'optimizer', wrapped).defaults.get('weight_decay')
-        base = base or max(g.get('initial_weight_decay', 0) for g in self.optimizer.param_groups)
-        if base:
-            return group['initial_weight_decay'] / base
-        return group.get('decay_mult', 1.0)
+    def _decay_factors(self, groups: list[dict[str, Any]]) -> list[float]:
+        """Other constructors record no factor, so it is worked out from the start values."""
+        starts = [g.get('initial_weight_decay', 0) for g in real_groups(self.optimizer)]
+        # With several groups a wrapper's last is a stand-in, which has the optimizer's own value.
+        defaults = getattr(self.optimizer, 'base_param_settings', None) or self.optimizer.defaults
+        own = defaults.get('initial_weight_decay', defaults.get('weight_decay'))
+        base = own if own and own in starts else max(starts)
+        return [
+            g.get('weight_decay_scale', g['initial_weight_decay'] / base if base else 1.0)
+            for g in groups
+        ]
 
     def _values(self, groups: list[dict[str, Any]], step: int, span: int) -> list[float]:
         to_go = self.curve(progress_at(step, span, self.endpoint))
-        finals = [self.final_weight_decay * self._decay_factor(group) for group in groups]
+        finals = [self.final_weight_decay * factor for factor in self._decay_factors(groups)]
         return [f + (g['initial_weight_decay'] - f) * to_go for g, f in zip(groups, finals)]

@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.optim import _ParamScheduler
 from mmengine.optim.scheduler.param_scheduler import INF
 
+from ..checkpoints.version import FORMAT_VERSION, check_version
 from ..checks import ConfigError, count, flag, number, read_numbers, strings, unknown
 from ..registry import CURVES, build
 from ..wrappers import (
@@ -20,8 +21,6 @@ from ..wrappers import (
 )
 from .kinds import kind_of_state, mismatch
 from .windows import settle
-
-STATE_VERSION = 1
 
 
 class ClosedFormScheduler(_ParamScheduler):
@@ -59,8 +58,8 @@ class ClosedFormScheduler(_ParamScheduler):
             )
         if end <= begin:
             raise ConfigError(f'end ({end}) must come after begin ({begin}).{unit_hint(by_epoch)}')
-        known = {group.get('group_name') for group in real_groups(optimizer)} - {None}
-        for name in set(self.groups) - known:
+        known = [g['group_name'] for g in real_groups(optimizer) if 'group_name' in g]
+        for name in set(self.groups).difference(known):
             raise unknown("group (a rule's group=...)", name, known or ['(no group has a name)'])
         if not any(param_name in group for group in real_groups(optimizer)):
             raise ConfigError(f'{type(self).__name__}: this optimizer has no {param_name}.')
@@ -164,7 +163,7 @@ class ClosedFormScheduler(_ParamScheduler):
         """Return the progress. The settings are saved only to report how they have changed."""
         return dict(
             kind=type(self).__name__,
-            version=STATE_VERSION,
+            version=FORMAT_VERSION,
             step=self._calls,
             by_epoch=self.by_epoch,
             settings=read_numbers(self._settings()),
@@ -175,10 +174,7 @@ class ClosedFormScheduler(_ParamScheduler):
         if saved != name or state_dict['by_epoch'] != self.by_epoch:
             unit = f' with by_epoch={not self.by_epoch}' if saved == name else ''
             raise ConfigError(mismatch(saved + unit, name))
-        if state_dict['version'] > STATE_VERSION:
-            raise ConfigError(
-                f'The state of {name} is from a newer mmoptim_ext; upgrade to resume.'
-            )
+        check_version(state_dict)
         before = state_dict['settings']
         changes = [
             f'{k} {before.get(k)} -> {v}' for k, v in self._settings().items() if before.get(k) != v

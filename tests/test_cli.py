@@ -1,0 +1,264 @@
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from toy_runs import (
+    ROOT,
+    VALIDATION,
+    Messages,
+    assert_same_weights,
+    by_iteration,
+    child_env,
+    optim,
+    write_config,
+)
+
+from mmoptim_ext import load_checkpoint
+from mmoptim_ext.checkpoints.files import find_resumable
+from mmoptim_ext.cli import main
+from mmoptim_ext.cli.config import load_config
+
+SHORT = dict(train_cfg=dict(by_epoch=True, max_epochs=1))
+ONE_KEPT = dict(checkpoint=dict(type='CheckpointHook', interval=1, max_keep_ckpts=1))
+
+
+def groups_in(path):
+    return load_checkpoint(str(path))['optimizer']['param_groups']
+
+
+@pytest.mark.parametrize('runner_type', ['Runner', 'FlexibleRunner'])
+def test_train_resume_and_test(tmp_path, capsys, runner_type):
+    testing = {key.replace('val', 'test', 1): value for key, value in VALIDATION.items()}
+    path = write_config(tmp_path / 'c.py', runner_type=runner_type, env_cfg=None, **testing)
+    run, again = tmp_path / 'run', tmp_path / 'again'
+    assert main(['train', path]) == 0
+    assert (
+        main(['train', path, '--resume', str(run / 'epoch_2.pth'), '--work-dir', str(again)]) == 0
+    )
+    assert not (again / 'epoch_2.pth').exists()
+    assert_same_weights(again / 'epoch_4.pth', run / 'epoch_4.pth')
+    assert main(['test', path, str(run / 'epoch_4.pth')]) == 0
+    output = capsys.readouterr().out
+    assert 'eta: ' in output
+    assert 'toy/loss: ' in output
+
+
+def test_flags_reach_the_optimizer(tmp_path):
+    path = write_config(
+        tmp_path / 'c.py',
+        optim_wrapper=optim('Grouped', rules=(dict(match='head', lr_mult=2),)),
+        auto_scale_lr=dict(base_batch_size=8),
+        **SHORT,
+    )
+    option = 'optim_wrapper.paramwise_cfg.rules.0.lr_mult=10'
+    assert main(['train', path, '--amp', '--auto-scale-lr', '--cfg-options', option]) == 0
+    assert [group['lr'] for group in groups_in(tmp_path / 'run/epoch_1.pth')] == [0.005, 0.05]
+    assert "type='AutocastOptimWrapper'" in (tmp_path / 'run/c.py').read_text()
+
+
+@pytest.mark.parametrize(
+    'spelling',
+    [
+        dict(type='MAROptimWrapperConstructor'),
+        dict(constructor=dict(type='MAROptimWrapperConstructor')),
+    ],
+)
+def test_other_spellings_of_the_constructor(tmp_path, spelling):
+    wrapper = dict(optimizer=dict(type='AdamW', weight_decay=0.1), **spelling)
+    assert main(['train', write_config(tmp_path / 'c.py', optim_wrapper=wrapper, **SHORT)]) == 0
+    assert [group['weight_decay'] for group in groups_in(tmp_path / 'run/epoch_1.pth')] == [0, 0.1]
+
+
+@pytest.mark.parametrize(
+    ('overrides', 'message'),
+    [
+        (dict(model=dict(type='ToyNett')), "Did you mean 'ToyNet'?"),
+        (dict(model=dict(type='ToyNet', dropuot=0.1)), "Did you mean 'dropout'?"),
+        (dict(optim_wrapper=optim('MRA')), "Did you mean 'MAROptimWrapperConstructor'?"),
+        (dict(optim_wrapper=optim(optimizer=dict(type='adamw'))), "Did you mean 'AdamW'?"),
+        (dict(optim_wrapper=optim(optimizer=dict(type='SGD', momentun=0))), "mean 'momentum'?"),
+        (dict(optim_wrapper=optim(layer_decay=0.5)), "Did you mean 'layer_decay_rate'?"),
+        (dict(optim_wrapper=optim(wrapper=dict(clip_grads={}))), "Did you mean 'clip_grad'?"),
+        (dict(optim_wrapper=optim(wrapper=dict(paramwise_cgf={}))), "mean 'paramwise_cfg'?"),
+        (dict(optim_wrapper=optim(wrapper=dict(clip_grad=dict(maxnorm=1)))), "mean 'max_norm'?"),
+        (dict(optim_wrapper=dict(optimiser=dict(type='SGD'))), "Did you mean 'optimizer'?"),
+        (dict(param_scheduler=dict(type='WarmupAnnealingLR', warm_up=1)), "mean 'warmup'?"),
+        (dict(param_scheduler=dict(type='WarmupAnnealingLR', warmup=500)), 'by_epoch=False'),
+        (dict(param_scheduler=[dict(type='WarmupAnnealingLR'), dict(type='PolyLR')]), 'both set'),
+        (dict(param_schedular=[]), "Did you mean 'param_scheduler'?"),
+        (dict(train_cfg=dict(by_epoch=True, max_epoch=1)), "Did you mean 'max_epochs'?"),
+        (dict(runner_type='FlexRunner'), "Did you mean 'FlexibleRunner'?"),
+        (dict(custom_imports=dict(imports=['no_such_module'])), 'no_such_module'),
+        (dict(load_from='absent.pth'), 'no checkpoint at absent.pth'),
+    ],
+)
+def test_a_mistake_is_one_message_and_status_2(tmp_path, capsys, overrides, message):
+    assert main(['train', write_config(tmp_path / 'c.py', **overrides)]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert len(error.strip().splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ('text', 'message'),
+    [
+        (None, "Did you mean '{}/config.py'?"),
+        (b'a = 1\nmodel = dict(\n', 'line 2'),
+        (b'a = 1\nmodel = undefined\n', "confg.py:2: NameError: name 'undefined'"),
+        (b"_base_ = 'absent.py'\n", 'absent.py'),
+        ('model = {}'.encode('utf-16'), 'UTF-8'),
+        (b'', "no 'model'"),
+    ],
+)
+def test_a_missing_or_broken_file_is_one_message(tmp_path, capsys, text, message):
+    (tmp_path / 'config.py').touch()
+    if text is not None:
+        (tmp_path / 'confg.py').write_bytes(text)
+    assert main(['train', str(tmp_path / 'confg.py')]) == 2
+    assert message.format(tmp_path) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize('suffix', ['py', 'yaml', 'json'])
+def test_configs_work_as_people_save_them(tmp_path, suffix):
+    folder = tmp_path / '実験 é'
+    folder.mkdir()
+    wrapper = optim(
+        'MAR',
+        dict(type='AdamW', lr=1e-4, betas=[0.9, 0.95]),
+        rules=[dict(match='head', lr_mult=10)],
+    )
+    data = load_config(write_config(folder / 'clean.py', optim_wrapper=wrapper, **SHORT)).to_dict()
+    texts = dict(
+        py=('# 学习率\n' + (folder / 'clean.py').read_text(), "_base_ = 'base.py'  # 学习率\n"),
+        yaml=('# 学习率\n' + yaml.dump(data).replace('0.0001', '1e-4'), '_base_: base.yaml\n'),
+        json=(json.dumps(data, indent=1, ensure_ascii=False), '{"_base_": "base.json"}'),
+    )
+    for name, text in zip(('base', 'top'), texts[suffix]):
+        (folder / f'{name}.{suffix}').write_text(text, encoding='utf-8-sig', newline='\r\n')
+    assert main(['train', str(folder / f'top.{suffix}')]) == 0
+    assert {group['lr'] for group in groups_in(folder / 'run/epoch_1.pth')} == {1e-4, 1e-3}
+
+
+def test_resume_with_nothing_to_resume_says_so_and_keeps_load_from(tmp_path):
+    main(['train', write_config(tmp_path / 'c.py', **SHORT)])
+    start = str(tmp_path / 'run/epoch_1.pth')
+    still = optim(optimizer=dict(type='SGD', lr=0))
+    path = write_config(tmp_path / 'c.py', load_from=start, optim_wrapper=still, **SHORT)
+    with Messages() as messages:
+        assert main(['train', path, '--resume', '--work-dir', str(tmp_path / 'new')]) == 0
+    assert 'nothing to resume' in messages.text
+    assert_same_weights(tmp_path / 'new/epoch_1.pth', start)
+
+
+def test_resume_passes_over_a_truncated_checkpoint(tmp_path):
+    path = write_config(tmp_path / 'c.py')
+    main(['train', path])
+    last = tmp_path / 'run/epoch_4.pth'
+    whole = last.rename(tmp_path / 'whole.pth')
+    last.write_bytes(whole.read_bytes()[:-100])
+    with Messages() as messages:
+        assert main(['train', path, '--resume']) == 0
+    assert 'epoch_4.pth is cut short' in messages.text
+    assert_same_weights(last, whole)
+    for saved in last.parent.glob('*.pth'):
+        saved.write_bytes(b'')
+    assert main(['train', path, '--resume']) == 2
+
+
+def test_a_full_disk_costs_no_checkpoint(tmp_path, monkeypatch):
+    from mmengine.fileio import LocalBackend
+
+    def put(self, data, path):
+        is_full = 'epoch_3' in str(path)
+        Path(path).write_bytes(data[:50] if is_full else data)
+        if is_full:
+            raise OSError(28, 'No space left on device')
+
+    path = write_config(tmp_path / 'c.py', default_hooks=ONE_KEPT)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match='No space'):
+        patch.setattr(LocalBackend, 'put', put)
+        main(['train', path])
+    assert [p.name for p in (tmp_path / 'run').glob('*.pth*')] == ['epoch_2.pth']
+    assert main(['train', path, '--resume']) == 0
+    assert [p.name for p in (tmp_path / 'run').glob('*.pth*')] == ['epoch_4.pth']
+
+
+def test_kills_at_random_moments_change_nothing(tmp_path):
+    overrides = by_iteration(60, 1) | dict(model=dict(type='ToyNet', dropout=0.2, width=256))
+    overrides['default_hooks']['checkpoint']['max_keep_ckpts'] = 1  # most of the time is saving
+    path, run = write_config(tmp_path / 'c.py', **overrides), tmp_path / 'run'
+    rng = random.Random(0)
+    for _ in range(3):
+        before = set(run.glob('*.pth'))
+        command = [sys.executable, ROOT / 'tools/train.py', path, '--resume']
+        with subprocess.Popen(command, env=child_env(), stdout=subprocess.DEVNULL) as process:
+            deadline = time.monotonic() + 120
+            while not set(run.glob('*.pth')) - before and process.poll() is None:
+                assert time.monotonic() < deadline or process.kill()
+                time.sleep(0.005)
+            time.sleep(rng.uniform(0, 0.15))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        assert load_checkpoint(find_resumable(str(run)))['meta']['iter'] > 0
+    assert main(['train', path, '--resume']) == 0
+    assert main(['train', path, '--work-dir', str(tmp_path / 'whole')]) == 0
+    assert_same_weights(run / 'iter_60.pth', tmp_path / 'whole/iter_60.pth')
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_checkpoint_runs_no_code_unless_it_is_trusted(tmp_path, capsys):
+    path = write_config(tmp_path / 'c.py', **SHORT)
+    main(['train', path])
+    saved, marker = tmp_path / 'run/epoch_1.pth', tmp_path / 'marker'
+    checkpoint = load_checkpoint(str(saved))
+    checkpoint['meta']['config'] = f'__import__("os").mkdir({str(marker)!r})'
+    torch.save(checkpoint, saved)
+    assert main(['train', path, '--resume']) == 0
+    del checkpoint['meta']['config']
+    torch.save(checkpoint | dict(extra=MakesAFolder(marker)), saved)
+    assert main(['train', path, '--resume']) == 2
+    assert 'mkdir' in (error := capsys.readouterr().err)
+    assert '--trust-checkpoint' in error
+    assert not marker.exists()
+    assert main(['train', path, '--resume', '--trust-checkpoint']) == 0
+    assert marker.exists()
+
+
+LAZY = """
+from mmengine.hooks import EmptyCacheHook
+from mmengine.runner import FlexibleRunner
+from torch.optim import AdamW
+from mmoptim_ext import MAROptimWrapperConstructor, WarmupAnnealingLR, ZeroShardedOptimizer
+runner_type = FlexibleRunner
+optimizer = dict(type=ZeroShardedOptimizer, optimizer_type=AdamW, lr=0.1, weight_decay=0.2)
+optim_wrapper = dict({}=MAROptimWrapperConstructor, optimizer=optimizer)
+param_scheduler = (dict(type=WarmupAnnealingLR, curve='constant'),)
+custom_hooks = [dict(type=EmptyCacheHook)]
+"""
+
+
+@pytest.mark.parametrize('key', ['constructor', 'type'])
+def test_a_lazy_import_config_passes_classes(tmp_path, capsys, key):
+    path = Path(write_config(tmp_path / 'c.py', **SHORT))
+    path.write_text(path.read_text() + LAZY.format(key))
+    assert (
+        main(['train', str(path), '--amp', '--cfg-options', 'optim_wrapper.optimizer.lr=0.5']) == 0
+    )
+    groups = groups_in(tmp_path / 'run/epoch_1.pth')
+    assert [(g['lr'], g['weight_decay']) for g in groups] == [(0.5, 0), (0.5, 0.2)]
+    assert 'wd_max: 2.0000e-01' in capsys.readouterr().out

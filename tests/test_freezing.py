@@ -1,0 +1,87 @@
+import pytest
+import torch
+from torch import nn
+from toy_runs import Messages, ToyNet, assert_same_weights, build, optim, train, update
+
+import mmoptim_ext
+from mmoptim_ext import ConfigError
+
+CLIP = dict(clip_grad=dict(max_norm=0.01))
+SGD = dict(type='SGD', lr=0.1, momentum=0.9, weight_decay=0.1)
+
+
+def test_a_frozen_tensor_has_no_gradient_no_state_and_never_moves():
+    model = ToyNet()
+    wrapper = build(model, rules=[dict(match=['embed', 'blocks.0'], freeze=True)])
+    update(model, wrapper, 3)
+    assert torch.equal(model.embed.weight, ToyNet().embed.weight)
+    assert not model.embed.weight.requires_grad
+    assert len(wrapper.optimizer.state) == len(list(model.parameters())) - 4
+
+
+def test_held_gradients_have_no_share_in_clipping():
+    models = ToyNet(), ToyNet()
+    for model, how in zip(models, (dict(freeze=True), dict(freeze_until=5))):
+        update(model, build(model, 'MAR', SGD, CLIP, rules=[dict(match='blocks', **how)]), 3)
+    assert_same_weights(*models)
+
+
+@pytest.mark.parametrize('optimizer', [None, SGD])
+def test_freeze_until_counts_updates_not_iterations(optimizer):
+    model = ToyNet()
+    rules = [dict(match='embed', freeze_until=2)]
+    wrapper = build(model, 'MAR', optimizer, dict(accumulative_counts=3), rules=rules)
+    update(model, wrapper, 8)
+    assert torch.equal(model.embed.weight, ToyNet().embed.weight)
+    update(model, wrapper)
+    assert not torch.equal(model.embed.weight, ToyNet().embed.weight)
+
+
+@pytest.mark.parametrize('runner_type', ['Runner', 'FlexibleRunner'])
+@pytest.mark.parametrize('epoch', [1, 2])
+def test_the_count_survives_a_resume(tmp_path, runner_type, epoch):
+    overrides = dict(
+        runner_type=runner_type,
+        optim_wrapper=optim('MAR', SGD, CLIP, rules=[dict(match='blocks', freeze_until=9)]),
+        param_scheduler=dict(type='CosineAnnealingLR', by_epoch=False),
+    )
+    whole = train(tmp_path, **overrides)
+    assert_same_weights(train(tmp_path / 'b', tmp_path / f'epoch_{epoch}.pth', **overrides), whole)
+
+
+@pytest.mark.parametrize(
+    ('how', 'batches_seen'),
+    [
+        (dict(freeze=True), 5),
+        (dict(freeze=True, freeze_stats=True), 0),
+        (dict(freeze_until=2, freeze_stats=True), 3),
+    ],
+)
+@pytest.mark.parametrize('affine', [True, False])
+def test_batch_norm_statistics_move_unless_they_are_held(how, batches_seen, affine):
+    stem = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=affine))
+    model = nn.ModuleDict(dict(stem=stem, head=nn.BatchNorm1d(2)))
+    wrapper = build(model, 'MAR', rules=[dict(match='stem', **how)])
+    for _ in range(5):
+        model.train()
+        wrapper.update_params(model.head(model.stem(torch.randn(4, 2))).sum())
+    assert (stem[1].num_batches_tracked, model.head.num_batches_tracked) == (batches_seen, 5)
+
+
+def test_a_tensor_released_behind_the_optimizers_back_is_named():
+    model = ToyNet()
+    model.embed.requires_grad_(False)
+    wrapper = build(model)
+    model.embed.weight.requires_grad_(True)
+    with Messages() as messages:
+        update(model, wrapper, 2)
+    assert messages.text.count('embed.weight had requires_grad=False') == 1
+
+
+def test_plain_groups_change_no_model_and_refuse_what_they_cannot_carry():
+    model = ToyNet()
+    groups = mmoptim_ext.param_groups(model, 0.1, rules=dict(exclude='head', freeze=True))
+    assert [group['param_names'] for group in groups] == [['head.weight', 'head.bias']]
+    assert model.embed.weight.requires_grad
+    with pytest.raises(ConfigError, match='freeze_until'):
+        mmoptim_ext.param_groups(model, 0.1, rules=dict(match='head', freeze_until=3))

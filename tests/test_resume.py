@@ -1,0 +1,160 @@
+"""SafeResumeHook, through real runners."""
+
+from pathlib import Path
+
+import pytest
+from toy_runs import (
+    VALIDATION,
+    assert_same_weights,
+    by_iteration,
+    loader,
+    log_of,
+    make_runner,
+    optim,
+    train,
+)
+
+from mmoptim_ext import ConfigError
+
+RUNNERS = pytest.mark.parametrize('runner_type', ['Runner', 'FlexibleRunner'])
+RANDOM = dict(model=dict(type='ToyNet', dropout=0.3), **VALIDATION)
+STOCK = [
+    dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=9),
+    dict(type='CosineAnnealingLR', by_epoch=False, begin=9, eta_min_ratio=0.1),
+]
+
+
+@RUNNERS
+@pytest.mark.parametrize('save_best', [None, 'toy/loss'])
+def test_dropout_augmentation_and_bf16_resume_bit_for_bit(tmp_path, runner_type, save_best):
+    overrides = dict(
+        runner_type=runner_type,
+        train_dataloader=loader(noise=0.1),
+        optim_wrapper=optim(
+            wrapper=dict(type='AutocastOptimWrapper', dtype='bfloat16', accumulative_counts=2)
+        ),
+        param_scheduler=STOCK,
+        default_hooks=dict(checkpoint=dict(type='CheckpointHook', interval=1, save_best=save_best)),
+        **RANDOM,
+    )
+    whole = train(tmp_path, **overrides)
+    resumed = train(tmp_path / 'again', tmp_path / 'epoch_1.pth', **overrides)
+    assert_same_weights(resumed, whole)
+    assert 'exact' not in log_of(resumed)
+
+
+@RUNNERS
+def test_the_iteration_loop_resumes_bit_for_bit(tmp_path, runner_type):
+    overrides = by_iteration(16, 5, val_interval=5) | RANDOM | dict(runner_type=runner_type)
+    overrides['train_dataloader']['dataset']['noise'] = 0.1
+    whole = train(tmp_path, **overrides)
+    assert_same_weights(train(tmp_path / 'again', tmp_path / 'iter_5.pth', **overrides), whole)
+
+
+@pytest.mark.parametrize(
+    'schedulers',
+    [
+        STOCK,
+        dict(type='MultiStepLR', milestones=[1, 3]),
+        dict(type='OneCycleLR', eta_max=0.05, by_epoch=False),
+        dict(type='CosineAnnealingMomentum', eta_min=0.5),
+        dict(type='ReduceOnPlateauLR', monitor='toy/loss', patience=9),
+    ],
+)
+@pytest.mark.parametrize('explicit', [False, True])
+def test_stock_schedulers_resume_exactly(tmp_path, schedulers, explicit):
+    overrides = dict(param_scheduler=schedulers, **VALIDATION)
+    whole = train(tmp_path, **overrides)
+    path = tmp_path / 'epoch_1.pth'
+    resumed = make_runner(tmp_path / 'again', None if explicit else path, **overrides)
+    if explicit:
+        resumed.resume(str(path))
+    resumed.train()
+    assert resumed.recorder.lr == whole.recorder.lr[6:]
+    assert_same_weights(resumed, whole)
+
+
+@RUNNERS
+def test_a_run_switches_from_the_stock_constructor(tmp_path, runner_type):
+    keys = dict(bias_decay_mult=0, custom_keys=dict(head=dict(lr_mult=3)))
+    shared = dict(param_scheduler=STOCK, runner_type=runner_type)
+    whole = train(tmp_path, optim_wrapper=optim('Default', **keys), **shared)
+    switched = train(
+        tmp_path / 'again',
+        tmp_path / 'epoch_2.pth',
+        optim_wrapper=optim('Grouped', **keys),
+        **shared,
+    )
+    assert switched.recorder.lr == whole.recorder.lr[12:]
+    assert_same_weights(switched, whole, 1e-6)
+
+
+@RUNNERS
+def test_changed_stock_schedulers_follow_the_config(tmp_path, runner_type):
+    train(tmp_path, param_scheduler=STOCK, runner_type=runner_type)
+    changed = dict(
+        runner_type=runner_type,
+        param_scheduler=STOCK,
+        train_cfg=dict(by_epoch=True, max_epochs=6),
+        optim_wrapper=optim('MAR', dict(type='AdamW', lr=0.02)),
+    )
+    resumed = train(tmp_path / 'again', tmp_path / 'epoch_4.pth', **changed)
+    assert resumed.recorder.lr == train(tmp_path / 'whole', **changed).recorder.lr[24:]
+    assert 'CosineAnnealingLR end 24 -> 36' in log_of(resumed)
+
+
+@pytest.mark.parametrize('order', [1, -1])
+def test_another_kind_of_scheduler_needs_new_schedule(tmp_path, order):
+    before, after = [dict(type='CosineAnnealingLR'), dict(type='WarmupAnnealingLR', warmup=1)][
+        ::order
+    ]
+    train(tmp_path, param_scheduler=before)
+    path = tmp_path / 'epoch_2.pth'
+    with pytest.raises(ConfigError, match=f'{before["type"]} where the config has {after["type"]}'):
+        train(tmp_path / 'a', path, param_scheduler=after)
+    hooks = [dict(type='SafeResumeHook', new_schedule=True)]
+    resumed = train(tmp_path / 'b', path, param_scheduler=after, custom_hooks=hooks)
+    assert resumed.recorder.lr == train(tmp_path / 'c', param_scheduler=after).recorder.lr[12:]
+
+
+def test_load_from_takes_the_weights_and_no_progress(tmp_path):
+    train(tmp_path, param_scheduler=STOCK)
+    scheduler = dict(type='WarmupAnnealingLR', warmup=1)
+    runner = train(
+        tmp_path / 'b', load_from=str(tmp_path / 'epoch_2.pth'), param_scheduler=scheduler
+    )
+    assert [step['head.weight'] for step in runner.recorder.lr[::6]][:2] == [0, 0.01]
+
+
+@pytest.mark.parametrize(
+    ('overrides', 'reason'),
+    [
+        (
+            by_iteration(8, 4) | dict(optim_wrapper=optim(wrapper=dict(accumulative_counts=3))),
+            'accumulation',
+        ),
+        (dict(default_hooks=by_iteration(8, 4)['default_hooks']), 'middle of an epoch'),
+    ],
+)
+def test_what_cannot_be_exact_is_said_before_training(tmp_path, overrides, reason):
+    assert reason in log_of(train(tmp_path, **overrides))
+    log = log_of(train(tmp_path / 'again', tmp_path / 'iter_4.pth', **overrides))
+    assert reason in next(line for line in log.splitlines() if 'resume is not exact' in line)
+
+
+FIXTURE = dict(
+    model=dict(type='ToyNet', dropout=0.3),
+    optim_wrapper=optim(rules=[dict(match='embed', freeze_until=15)]),
+    param_scheduler=[
+        dict(type='WarmupAnnealingLR', warmup=4, by_epoch=False),
+        dict(type='AnnealingWeightDecay', final_weight_decay=0.3, by_epoch=False),
+    ],
+)
+
+
+@pytest.mark.parametrize('path', sorted(Path(__file__).parent.glob('fixtures/format_*.pth')))
+def test_every_released_format_resumes_whole(tmp_path, path):
+    """Each fixture is `epoch_2.pth` of a run of FIXTURE. Never write one again: add one."""
+    whole, resumed = train(tmp_path / 'a', **FIXTURE), train(tmp_path / 'b', path, **FIXTURE)
+    assert resumed.recorder.lr == whole.recorder.lr[12:]
+    assert_same_weights(resumed, whole, 1e-5)
