@@ -12,5 +12,8 @@ optim_wrapper = dict(
     paramwise_cfg=dict(layer_decay_rate=0.75, no_decay_keywords=['pos_embed']),
     clip_grad=dict(max_norm=5.0),
 )
-default_hooks = dict(param_scheduler=dict(type='LrWdAnnealingHook', warmup_epochs=3))
+default_hooks = dict(
+    param_scheduler=dict(type='LrWdAnnealingHook', warmup_epochs=3),
+    checkpoint=dict(save_param_scheduler=False),  # the hook has no state
+)
 train_cfg = dict(by_epoch=True, max_epochs=30, val_interval=10)

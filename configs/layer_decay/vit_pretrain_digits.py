@@ -13,6 +13,7 @@ optim_wrapper = dict(
     clip_grad=dict(max_norm=5.0),
 )
 default_hooks = dict(
-    param_scheduler=dict(type='LrWdAnnealingHook', warmup_epochs=3, final_weight_decay=0.2)
+    param_scheduler=dict(type='LrWdAnnealingHook', warmup_epochs=3, final_weight_decay=0.2),
+    checkpoint=dict(save_param_scheduler=False),  # the hook has no state
 )
 train_cfg = dict(by_epoch=True, max_epochs=40, val_interval=10)

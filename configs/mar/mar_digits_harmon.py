@@ -16,6 +16,7 @@ optim_wrapper = dict(
     constructor=MAROptimWrapperConstructor,
     type=AutocastOptimWrapper,
     dtype='bfloat16',
+    loss_scale=None,  # bfloat16 has the range of float32
     optimizer=dict(type=AdamW, lr=1e-5, betas=(0.9, 0.95), weight_decay=0.02),
     accumulative_counts=5,
     clip_grad=dict(max_norm=1.0),

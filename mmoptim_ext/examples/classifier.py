@@ -48,7 +48,7 @@ class ExampleClassifier(BaseModel):
             raise ConfigError(f'model.pretrained: {self.pretrained} holds a different backbone.')
         self.backbone.load_state_dict(state)
 
-    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:  # type: ignore[override]
+    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:
         logits = self.head(self.backbone(img))
         if mode == 'loss':
             return {'loss': F.cross_entropy(logits, label, label_smoothing=0.1)}

@@ -57,7 +57,7 @@ class ExampleCLIP(BaseModel):
         self.text = TextTower(width)
         self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
 
-    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:  # type: ignore[override]
+    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:
         images = F.normalize(self.visual(img))
         texts = F.normalize(self.text(label.new_tensor(_CAPTIONS)))
         logits = self.logit_scale.exp().clamp(max=100) * images @ texts.T

@@ -71,7 +71,7 @@ class ExampleMAR(BaseModel):
         tokens = torch.where(hidden[..., None], self.mask_token, self.patch_embed(patches))
         return self.norm(self.blocks(tokens + self.pos_embed + self.class_embed(label)[:, None]))
 
-    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:  # type: ignore[override]
+    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:
         # Held-out losses compare only if every evaluation draws the same masks and noise.
         generator = None if mode == 'loss' else torch.Generator(img.device).manual_seed(0)
         draws = torch.rand(len(img), TOKENS + 1, generator=generator, device=img.device)

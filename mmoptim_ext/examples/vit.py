@@ -41,7 +41,7 @@ class ExampleMaskedPretraining(BaseModel):
         self.mask_token = learned(1, 1, self.backbone.width)
         self.head = nn.Linear(self.backbone.width, PIXELS)
 
-    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:  # type: ignore[override]
+    def forward(self, img: Tensor, label: Tensor, mode: str = 'loss') -> Any:
         # Held-out losses compare only if every evaluation hides the same patches.
         generator = None if mode == 'loss' else torch.Generator(img.device).manual_seed(0)
         order = torch.rand(len(img), TOKENS, 1, generator=generator, device=img.device).argsort(1)
