@@ -37,7 +37,13 @@ def groups_in(path):
 @pytest.mark.parametrize('runner_type', ['Runner', 'FlexibleRunner'])
 def test_train_resume_and_test(tmp_path, capsys, runner_type):
     testing = {key.replace('val', 'test', 1): value for key, value in VALIDATION.items()}
-    path = write_config(tmp_path / 'c.py', runner_type=runner_type, env_cfg=None, **testing)
+    path = write_config(
+        tmp_path / 'c.py',
+        runner_type=runner_type,
+        env_cfg=None,
+        randomness=dict(seed=None),
+        **testing,
+    )
     run, again = tmp_path / 'run', tmp_path / 'again'
     assert main(['train', path]) == 0
     assert (

@@ -29,6 +29,12 @@ def test_zero_3_shapes_come_from_ds_shape():
     assert [g['param_names'] for g in build(model, 'MAR').optimizer.param_groups] == expected
 
 
+def test_freeze_until_is_refused():
+    wrapper = dict(type='DeepSpeedOptimWrapper')
+    with pytest.raises(ValueError, match='freeze_until cannot work under DeepSpeed'):
+        build(None, 'MAR', None, wrapper, rules=[dict(match='head', freeze_until=1)])
+
+
 def on_each_rank(folder, stage):
     torch.distributed.init_process_group('gloo')
     # Whatever the constructor, gloo refuses DeepSpeed's in-place gather while autograd is on.

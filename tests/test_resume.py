@@ -142,6 +142,14 @@ def test_what_cannot_be_exact_is_said_before_training(tmp_path, overrides, reaso
     assert reason in next(line for line in log.splitlines() if 'resume is not exact' in line)
 
 
+def test_another_seed_and_a_missing_optimizer_state_are_reported(tmp_path):
+    weights_only = dict(type='CheckpointHook', interval=1, save_optimizer=False)
+    train(tmp_path, default_hooks=dict(checkpoint=weights_only))
+    log = log_of(train(tmp_path / 'again', tmp_path / 'epoch_3.pth', randomness=dict(seed=None)))
+    assert 'set randomness=dict(seed=0)' in log
+    assert 'has no optimizer state' in log
+
+
 FIXTURE = dict(
     model=dict(type='ToyNet', dropout=0.3),
     optim_wrapper=optim(rules=[dict(match='embed', freeze_until=15)]),

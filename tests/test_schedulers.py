@@ -4,7 +4,18 @@ import random
 import pytest
 import torch
 from mmengine.optim import CosineAnnealingLR, LinearLR, MultiStepLR, OptimWrapper
-from toy_runs import ToyNet, build, by_iteration, loader, log_of, make_runner, optim, train, update
+from toy_runs import (
+    Messages,
+    ToyNet,
+    build,
+    by_iteration,
+    loader,
+    log_of,
+    make_runner,
+    optim,
+    train,
+    update,
+)
 
 from mmoptim_ext import AnnealingWeightDecay, ConfigError, WarmupAnnealingLR
 from mmoptim_ext.registry import CURVES
@@ -88,6 +99,16 @@ def test_edges_give_these_values(arguments, expected):
 def test_mistakes_are_refused_when_built(arguments, message):
     with pytest.raises(ConfigError, match=message):
         WarmupAnnealingLR(build(**HEAD_GROUP), **arguments)
+
+
+@pytest.mark.parametrize(
+    ('arguments', 'message'),
+    [(dict(end=9, warmup=2), 'first epoch has lr 0'), (dict(end=1), 'nothing anneals')],
+)
+def test_likely_slips_of_unit_are_warned_of(arguments, message):
+    with Messages() as messages:
+        WarmupAnnealingLR(plain(), **arguments)
+    assert message in messages.text
 
 
 def test_a_registered_curve_is_found_by_name():

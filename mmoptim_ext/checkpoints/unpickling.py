@@ -82,15 +82,20 @@ def is_whole(path: str) -> bool:
         return file.read(1) == pickle.PROTO or zipfile.is_zipfile(file)
 
 
-def load_checkpoint(path: str, map_location: Any = 'cpu', trust: bool = False) -> Any:
-    """Load tensors, containers and what MMEngine saves beside them. With `trust`, anything."""
+def load_checkpoint(
+    path: str, map_location: Any = 'cpu', trust: bool = False, **options: Any
+) -> Any:
+    """Load tensors, containers and what MMEngine saves beside them. With `trust`, anything.
+
+    `options` go to `torch.load`.
+    """
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
         raise FileNotFoundError(f'There is no checkpoint at {path}.')
     if not is_whole(path) and not tarfile.is_tarfile(path):
         raise DamagedCheckpoint(f'Cannot load {path}: it is cut short, or is not a checkpoint.')
     if trust:
-        return torch.load(path, map_location, weights_only=False)
+        return torch.load(path, map_location, weights_only=False, **options)
     try:
         # torch.load sends these two formats past the unpickler.
         if tarfile.is_tarfile(path):
@@ -99,7 +104,9 @@ def load_checkpoint(path: str, map_location: Any = 'cpu', trust: bool = False) -
             with zipfile.ZipFile(path) as archive:
                 if any(name.endswith('/constants.pkl') for name in archive.namelist()):
                     raise _untrusted('TorchScript')
-        return torch.load(path, map_location, pickle_module=_RESTRICTED, weights_only=False)
+        return torch.load(
+            path, map_location, pickle_module=_RESTRICTED, weights_only=False, **options
+        )
     except ConfigError as error:
         raise ConfigError(f'Cannot load {path}: {error}') from None
     except (pickle.UnpicklingError, EOFError, zipfile.BadZipFile) as error:

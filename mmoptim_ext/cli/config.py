@@ -110,14 +110,15 @@ def _is_constructor(name: Any) -> bool:
 
 def _spell_constructor(wrapper: Any) -> None:
     """Accept `type='MAR...'` and `constructor=dict(type='MAR...')` beside MMEngine's spelling."""
+    # dict's own methods leave lazy imports lazy; a config that holds a class cannot be dumped.
     if isinstance(wrapper.get('constructor'), Mapping):
-        arguments = dict(wrapper['constructor'])
+        arguments = dict(dict.items(wrapper['constructor']))
         if 'type' not in arguments:
             raise ConfigError("optim_wrapper.constructor must be a name, or have a 'type'.")
         wrapper['constructor'] = arguments.pop('type')
         wrapper.update(arguments.pop('optim_wrapper_cfg', {}), **arguments)
     if _is_constructor(wrapper.get('type')):
-        wrapper['constructor'] = wrapper.pop('type')
+        wrapper['constructor'] = dict.pop(wrapper, 'type')
     for key in wrapper if 'optimizer' not in wrapper else ():
         if nearest(key, ['optimizer'], cutoff=0.8):
             raise unknown('optim_wrapper key', key, ['optimizer'])

@@ -35,17 +35,17 @@ def type_name(cfg: Any) -> str:
     return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
 
 
-def ensure_hook(cfg: Config, name: str, **switches: bool) -> None:
+def ensure_hook(cfg: Config, name: str, **switches: bool) -> dict:
     """Add one of our hooks unless the config has it, and turn on the switches that are set."""
     hooks = cfg.get('custom_hooks') or []
-    cfg.custom_hooks = [hooks] if isinstance(hooks, Mapping) else list(hooks)
-    listed = [*cfg.custom_hooks, *(cfg.get('default_hooks') or {}).values()]
-    present = [hook for hook in listed if hook and type_name(hook) == name]
-    chosen = {key: True for key, on in switches.items() if on}
-    if present:
-        present[0].update(chosen)
-    else:
-        cfg.custom_hooks = [*cfg.custom_hooks, dict(type=name, **chosen)]
+    hooks = [hooks] if isinstance(hooks, Mapping) else list(hooks)
+    defaults = list((cfg.get('default_hooks') or {}).values())
+    if name not in map(type_name, hooks + defaults):
+        hooks.append(dict(type=name))
+    cfg.custom_hooks = hooks
+    hook = next(hook for hook in cfg.custom_hooks + defaults if type_name(hook) == name)
+    hook.update({key: True for key, on in switches.items() if on})
+    return hook
 
 
 def runner_config(args: argparse.Namespace) -> Config:

@@ -2,12 +2,15 @@
 
 import argparse
 import os
+import zipfile
 
 from mmengine.config import Config
 
 from ..checkpoints.files import find_resumable
+from ..checkpoints.unpickling import load_checkpoint
 from ..checks import ConfigError
 from ..wrappers import warn
+from .mistakes import as_config_errors
 from .runners import add_runner_arguments, ensure_hook, launch, runner_config, type_name
 
 
@@ -55,6 +58,14 @@ def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
         warn(f'There is nothing to resume in {cfg.work_dir}: training starts from the beginning.')
 
 
+def _keep_seed(cfg: Config, trust: bool) -> None:
+    """A Runner seeds its sampler before it reads the checkpoint, so it must be told in advance."""
+    randomness = cfg.get('randomness') or {}
+    if cfg.resume and randomness.get('seed') is None and zipfile.is_zipfile(cfg.load_from):
+        meta = load_checkpoint(cfg.load_from, trust=trust, mmap=True).get('meta', {})
+        cfg.randomness = {**randomness, 'seed': meta.get('seed')}
+
+
 def run(args: argparse.Namespace) -> int:
     cfg = runner_config(args)
     for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
@@ -67,7 +78,9 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError('--auto-scale-lr needs auto_scale_lr = dict(base_batch_size=N).')
         cfg.auto_scale_lr.enable = True
     _choose_checkpoint(cfg, args.resume)
-    ensure_hook(cfg, 'SafeResumeHook', new_schedule=args.new_schedule)
+    hook = ensure_hook(cfg, 'SafeResumeHook', new_schedule=args.new_schedule)
+    with as_config_errors():
+        _keep_seed(cfg, hook.get('trust', False))
     if 'ZeroShardedOptimizer' in repr(cfg.optim_wrapper):
         ensure_hook(cfg, 'ZeroCheckpointHook')
     launch(cfg, 'train')

@@ -19,6 +19,7 @@ from ..grouping.stock import is_mmcv_dcn
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, unwrap
 from ..optimizers.arguments import OptimizerSpec, check_clipping
+from ..optimizers.clipping import speed_up_clipping
 from ..optimizers.freezing import Freezer
 from ..optimizers.fsdp import use_whole_norms
 from ..optimizers.kernels import speed_up
@@ -198,6 +199,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         freezer = Freezer(model if self._whole_model is None else self._whole_model, plan)
         freezer.attach(wrapper)
         use_whole_norms(model, wrapper)
+        speed_up_clipping(wrapper)
         StateByName(wrapper, plan, freezer)
         if is_main_process():
             for message in plan.warnings:

@@ -1,12 +1,14 @@
 """All that a Runner needs in order to resume safely and exactly."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmengine.dist import all_gather_object, get_dist_info, is_main_process
 from mmengine.hooks import Hook
+from mmengine.optim import _ParamScheduler
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
+from mmengine.utils import is_list_of
 
 from ..checkpoints import random_state
 from ..checkpoints.files import DeferredRemoval, atomic_saver
@@ -20,6 +22,15 @@ from .saving import checkpoint_hooks, saves_after
 
 # The other strategies write folders, or name their files themselves.
 _ONE_FILE_STRATEGIES = ('NoneType', 'SingleDeviceStrategy', 'DDPStrategy')
+
+
+class _Loaded(NamedTuple):
+    """What to act on if the checkpoint turns out to be resumed from."""
+
+    iteration: int | None
+    random_states: list
+    schedules: list[ScheduleResumption]
+    caveats: list[str]
 
 
 @register(HOOKS)
@@ -38,8 +49,7 @@ class SafeResumeHook(Hook):
         self.new_schedule = flag('new_schedule', new_schedule)
         # Already here: FlexibleRunner, and runner.resume(), load before they call any hook.
         self._return_loader = weakref.finalize(self, lend_loader(self.trust))
-        self._loaded: tuple[int | None, list] = (None, [])  # iteration, random states
-        self._schedules: list[ScheduleResumption] = []
+        self._loaded: _Loaded | None = None
         self._gathered: list | None = None
         self._before_validation: dict | None = None
         self._doomed: list[str] | None = None
@@ -52,37 +62,47 @@ class SafeResumeHook(Hook):
         check_version(record)
         if not self.trust:
             meta.pop('config', None)  # Runner.resume would run it as Python
-        self._loaded = meta.get('iter'), record.get('random', [])
-        self._schedules = []
-        schedulers = getattr(runner, 'param_schedulers', None)
-        if schedulers is None or not hasattr(runner.optim_wrapper, 'step'):
-            return
-        wrappers = named_wrappers(runner.optim_wrapper)
-        saved = checkpoint.get('param_schedulers', {})
-        schedulers, saved = ({'': x} if isinstance(x, list) else x for x in (schedulers, saved))
-        if not all(hasattr(s, 'step') for name in wrappers for s in schedulers.get(name, [None])):
-            return  # not built yet
-        states = {}
-        for name, wrapper in wrappers.items():
-            schedule = ScheduleResumption(
+        caveats = []
+        if 'optimizer' not in checkpoint:
+            caveats.append('it has no optimizer state')
+        if meta.get('seed', runner.seed) != runner.seed:
+            caveats.append(
+                'the data order comes from another seed; '
+                f'set randomness=dict(seed={meta["seed"]}) to keep it'
+            )
+        schedules = self._prepare_schedules(runner, checkpoint) if 'iter' in meta else []
+        self._loaded = _Loaded(meta.get('iter'), record.get('random', []), schedules, caveats)
+
+    def _prepare_schedules(self, runner: Any, checkpoint: dict) -> list[ScheduleResumption]:
+        schedulers, saved = (
+            value if isinstance(value, dict) else {'': value}
+            for value in (runner.param_schedulers, checkpoint.get('param_schedulers', []))
+        )
+        if not all(is_list_of(members, _ParamScheduler) for members in schedulers.values()):
+            return []  # none, or not built yet
+        schedules = {
+            name: ScheduleResumption(
                 wrapper, schedulers[name], saved.get(name, []), self.new_schedule
             )
-            self._schedules.append(schedule)
-            states[name] = schedule.states
-        if 'state_dict' in checkpoint:  # or else the checkpoint is itself the weights
-            checkpoint['param_schedulers'] = states.get('', states)
+            for name, wrapper in named_wrappers(runner.optim_wrapper).items()
+        }
+        states = {name: schedule.states for name, schedule in schedules.items()}
+        checkpoint['param_schedulers'] = states.get('', states)
+        return list(schedules.values())
 
     def before_train(self, runner: Any) -> None:
         self._return_loader()
         self._warn_of_inexact_saves(runner)
-        iteration, random_states = self._loaded
-        if runner.iter and runner.iter == iteration:
-            for schedule in self._schedules:
-                schedule.finish(runner.iter, _epoch_length(runner))
-            if reason := _inexact_at(runner, runner.iter, runner.epoch):
-                warn(f'This resume is not exact: the checkpoint was saved {reason}.')
-            self._restore_random(runner, random_states)
-        self._loaded, self._schedules = (None, []), []
+        loaded, self._loaded = self._loaded, None
+        if loaded is None or not runner.iter or runner.iter != loaded.iteration:
+            return
+        for schedule in loaded.schedules:
+            schedule.finish(runner.iter, _epoch_length(runner))
+        if where := _inexact_at(runner, runner.iter, runner.epoch):
+            loaded.caveats.append(f'the checkpoint was saved {where}')
+        for caveat in loaded.caveats:
+            warn(f'This resume is not exact: {caveat}.')
+        self._restore_random(runner, loaded.random_states)
 
     def after_run(self, runner: Any) -> None:
         self._return_loader()

@@ -8,7 +8,7 @@ from mmengine.registry import PARAM_SCHEDULERS
 
 from ..checks import ConfigError, count, number
 from ..registry import register
-from ..wrappers import real_groups
+from ..wrappers import real_groups, warn
 from .base import ClosedFormScheduler, unit_hint
 from .curves import progress_at, warmup_annealing
 
@@ -79,6 +79,11 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             raise ConfigError(
                 f'The warmup ({self.warmup}) is longer than the span from begin to end '
                 f'({self.span}).{unit_hint(self.by_epoch)}'
+            )
+        if self.by_epoch and (self.warmup or self.warmup_ratio) and not self.start_ratio:
+            warn(
+                'WarmupAnnealingLR counts epochs, so the whole first epoch has lr 0. Add '
+                'convert_to_iter_based=True, or a start_ratio.'
             )
 
     def _settings(self) -> dict[str, Any]:

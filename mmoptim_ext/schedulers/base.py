@@ -18,6 +18,7 @@ from ..wrappers import (
     real_groups,
     run_length,
     schedulers_of,
+    warn,
 )
 from .kinds import kind_of_state, mismatch
 from .windows import settle
@@ -99,6 +100,8 @@ class ClosedFormScheduler(_ParamScheduler):
 
     def _check(self) -> None:
         """Raise ConfigError for what would go wrong later in the run."""
+        if self.by_epoch and self.end == 1:  # the iteration loop counts as one epoch
+            warn(f'{type(self).__name__} has a single step, so nothing anneals.{unit_hint(True)}')
         for progress in (0.0, 0.25, 0.5, 0.75, 1.0):
             share = self.curve(progress)
             if not (isinstance(share, int | float) and -1e-12 <= share < math.inf):
