@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from mmoptim_ext import GroupedOptimWrapperConstructor
-from mmoptim_ext.optimizers import clipping, fused, kernels, layouts
+from mmoptim_ext.optimizers import clipping, fused, fused_step, layouts
 from mmoptim_ext.optimizers.kernels import speed_up
 
 needs_kernels = pytest.mark.skipif(
@@ -67,13 +67,13 @@ def assert_like_plain(case, meddle=lambda step, params: None, atol=2e-6, **place
 @pytest.fixture
 def fused_tensors(monkeypatch):
     """The tensors that have been given to a kernel."""
-    seen, run = [], kernels._run_kernel
+    seen, run = [], fused_step._run_kernel
 
-    def spy(cls, group, states, columns):
+    def spy(cls, group, steps, columns):
         seen.extend(columns[0])
-        run(cls, group, states, columns)
+        run(cls, group, steps, columns)
 
-    monkeypatch.setattr(kernels, '_run_kernel', spy)
+    monkeypatch.setattr(fused_step, '_run_kernel', spy)
     return seen
 
 
@@ -105,6 +105,11 @@ def transposed_gradient(step, params):
         params[3].grad = params[3].grad.t().contiguous().t()
 
 
+def no_gradients(step, params):
+    for param in params if step in (0, 3, 4) else ():
+        param.grad = None
+
+
 def broadcast_gradient(step, params):
     if step >= 3:
         params[3].grad = params[3].grad[:1].expand(9, 21)
@@ -130,6 +135,7 @@ def weight_with_gaps(step, params):
     [
         late_gradient,
         alternating_gradients,
+        no_gradients,
         transposed_gradient,
         broadcast_gradient,
         channels_last_from(0),
@@ -194,7 +200,7 @@ def test_a_kernel_that_disagrees_or_refuses_is_not_used(monkeypatch):
     def refuse(*args, **kwargs):
         raise TypeError('changed signature')
 
-    probe = kernels._kernel_works.__wrapped__
+    probe = fused_step.kernel_works.__wrapped__
     for kernel in (lambda *args, **kwargs: None, refuse):
         monkeypatch.setattr(fused, 'adam', kernel)
         assert not probe(AdamW, torch.device('cpu'), torch.float32)
@@ -202,7 +208,7 @@ def test_a_kernel_that_disagrees_or_refuses_is_not_used(monkeypatch):
 
 def test_the_probe_draws_no_random_numbers():
     before = torch.get_rng_state()
-    kernels._kernel_works.__wrapped__(AdamW, torch.device('cpu'), torch.float32)
+    fused_step.kernel_works.__wrapped__(AdamW, torch.device('cpu'), torch.float32)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -255,6 +261,24 @@ def test_checkpoints_and_copies_do_not_ask_for_an_unguarded_kernel(case):
     for other in (stock, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
         assert not any(group.get('fused') for group in [other.defaults, *other.param_groups])
         assert len(other.state) == len(params)
+
+
+def test_state_that_is_replaced_or_edited_between_steps_is_obeyed():
+    results = []
+    for fast in (True, False):
+        params = make_params()
+        optimizer = build('adamw', params, fast)
+        train(optimizer, params, range(2))
+        earlier = copy.deepcopy(optimizer.state_dict())
+        train(optimizer, params, range(2, 4))
+        optimizer.load_state_dict(earlier)
+        train(optimizer, params, [4])
+        optimizer.state[params[1]]['step'].fill_(50)
+        train(optimizer, params, [5])
+        del optimizer.state[params[3]]
+        train(optimizer, params, [6])
+        results.append([params, optimizer.state_dict()['state']])
+    torch.testing.assert_close(*results)
 
 
 def test_state_of_the_wrong_shape_is_an_error():

@@ -17,7 +17,6 @@ __all__ = [
     'adagrad',
     'adam',
     'agree',
-    'count',
     'scale',
     'sgd',
     'subtract',
@@ -45,14 +44,6 @@ def subtract(tensors: Tensors, others: Tensors) -> None:
 def scale(tensors: Tensors, factor: Tensor) -> None:
     """Multiply each tensor, in place, by one with no dimensions."""
     torch._foreach_mul_(tuple(tensors), factor)
-
-
-def count(steps: Tensors) -> None:
-    """Add one to each step counter."""
-    if steps[0].is_cpu:  # given a number, torch would wrap it in a new tensor for each counter
-        torch._foreach_add_(tuple(steps), steps[0].new_ones(()), alpha=1)
-    else:
-        torch._foreach_add_(tuple(steps), 1)
 
 
 def adam(

@@ -151,17 +151,18 @@ class FastLamb(Optimizer):
         if grad.layout is not torch.strided or param.is_complex():
             raise ConfigError('FastLamb supports neither sparse gradients nor complex weights.')
         state, dtype = self.state[param], _moment_dtype(param)
+        shape, device = param.shape, param.device
         if not state:
             state.update({key: torch.zeros_like(param, dtype=dtype) for key in _MOMENTS}, step=0)
         for key in _MOMENTS:
             moment = state[key]
-            if moment.shape != param.shape:
+            if moment.shape != shape:
                 raise ConfigError(
-                    f'{key} has shape {tuple(moment.shape)} and its parameter '
-                    f'{tuple(param.shape)}: the optimizer state is from another model.'
+                    f'{key} has shape {tuple(moment.shape)} and its parameter {tuple(shape)}: '
+                    'the optimizer state is from another model.'
                 )
-            if moment.dtype is not dtype or moment.device != param.device:  # the model was moved
-                state[key] = moment.to(param.device, dtype)
+            if moment.dtype is not dtype or moment.device != device:  # the model was moved
+                state[key] = moment.to(device, dtype)
         state['step'] = step = int(state['step']) + 1
 
         slot: tuple[Tensor, ...] = (param, grad, state['exp_avg'], state['exp_avg_sq'])
