@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from mmengine.logging import MMLogger
-from step import contenders, measure, report
+from step import contenders, measure, overhead, report
 from step.models import MODELS, Stack
 
 
@@ -57,6 +57,10 @@ def main() -> None:
     print(caption, *(report.timing_table(kind, results) for kind in report.TITLES), sep='\n')
     if args.chart:
         report.draw(results, args.chart, caption)
+    if 'deep' in args.models:
+        variants = overhead.time_variants(MODELS['deep'](), args.seconds / 4)
+        rows = ([name, report.milliseconds(timing)] for name, timing in variants.items())
+        print(report.table('Overhead on the deep stack', ['AdamW step', 'ms'], rows))
     if not args.no_costs:
         print(cost_table(args.models, args.seconds / 5))
 

@@ -63,7 +63,7 @@ class _Sorting:
         self._unfit: list[tuple[int, int]] = []
         self._calls: list[tuple[int, slice]] = []  # (group, its part of `_fit`)
         for g, params in enumerate(live):
-            by_kind = defaultdict(list)
+            by_kind: dict[tuple, list[tuple[int, int]]] = defaultdict(list)
             for i, param in enumerate(params):
                 fits = _prepare(optimizer, param, keys)
                 (by_kind[param.device, param.dtype] if fits else self._unfit).append((g, i))
@@ -123,7 +123,8 @@ def _prepare(optimizer: Optimizer, param: Tensor, keys: Keys) -> bool:
 
     SGD's first momentum is left to the plain step: its kernel starts all tensors or none.
     """
-    if not kernel_works(type(optimizer), param.device, param.dtype):
+    cls: type = type(optimizer)
+    if not kernel_works(cls, param.device, param.dtype):
         return False
     state = optimizer.state[param] if keys else {}
     if not state and 'exp_avg' in keys and layouts.alike([param, param.grad]):

@@ -132,7 +132,7 @@ class FastLamb(Optimizer):
 
         for (options, step, *_), members in alike.items():
             slots, lrs = zip(*members)
-            settings = Settings(*options, step)
+            settings = Settings._make((*options, step))
             if lamb_update.can_batch(slots[0][0]):
                 lamb_update.update_alike(slots, lrs, settings, self._scratch)
             else:

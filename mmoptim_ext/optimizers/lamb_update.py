@@ -111,7 +111,7 @@ def _pieces(slot: Slot) -> Iterator[Slot]:
     if weight.numel() <= _batch_size(weight):
         yield slot
         return
-    outermost = max(range(weight.ndim), key=lambda dim: (weight.size(dim) > 1, weight.stride(dim)))
+    outermost = max(range(weight.ndim), key=lambda dim: (weight.shape[dim] > 1, weight.stride(dim)))
     for half in zip(*(tensor.chunk(2, outermost) for tensor in slot)):
         yield from _pieces(Slot(*half))
 
