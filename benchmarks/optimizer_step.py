@@ -17,7 +17,7 @@ from step.models import MODELS, Stack
 
 
 def cost_table(names: list[str], seconds: float) -> str:
-    models = {name: MODELS[name] for name in names if name in ('large', 'deep')}
+    models = {name: MODELS[name] for name in names}
     if 'deep' in models:
         models['deep x 10'] = lambda: Stack(64, 960)
     contenders.build('ours', 'AdamW', Stack(4, 1), False)  # imports and probes happen only once

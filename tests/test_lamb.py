@@ -29,10 +29,12 @@ def use_plain_path(monkeypatch):
     monkeypatch.setattr(lamb_update, '_kernel_works', lambda *_: False)
 
 
-@pytest.fixture(params=['default', 'plain', 'small-batches', 'plain-in-pieces'])
+@pytest.fixture(params=['default', 'plain', 'small-batches', 'alone', 'plain-in-pieces'])
 def path(request, monkeypatch):
     if 'plain' in request.param:
         use_plain_path(monkeypatch)
+    if request.param == 'alone':
+        monkeypatch.setattr(lamb_update, '_CPU_ALONE', 1)
     if '-' in request.param:
         monkeypatch.setattr(lamb_update, '_CPU_BATCH', 40)
 

@@ -14,6 +14,7 @@ __all__ = ['Scratch', 'Settings', 'Slot', 'advance', 'apply', 'can_batch', 'upda
 
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19
+_CPU_ALONE = 2**16  # a tensor this large gains nothing from company
 _MAX_BATCH = 2**21  # 8 MB in float32, and no path holds more than four such temporaries
 
 
@@ -159,52 +160,76 @@ def update_alike(
 ) -> None:
     """Take one step on contiguous slots of one shape, dtype and device."""
     weight = slots[0][0]
+    step = weight.new_full((), settings.step, dtype=torch.float32)
+    if weight.is_cpu and weight.numel() >= _CPU_ALONE and weight.element_size() >= 4:
+        for slot, lr in zip(slots, lrs):
+            _update_alone(slot, lr, settings, step, scratch)
+        return
     size = max(1, _batch_size(weight) // weight.numel())
     for start in range(0, len(slots), size):
-        _update_batch(slots[start : start + size], lrs[start : start + size], settings, scratch)
+        part = slice(start, start + size)
+        _update_batch(slots[part], lrs[part], settings, step, scratch)
 
 
 def _update_batch(
-    slots: Sequence[Sequence[Tensor]], lrs: Sequence[float], settings: Settings, scratch: Scratch
+    slots: Sequence[Sequence[Tensor]],
+    lrs: Sequence[float],
+    settings: Settings,
+    step: Tensor,
+    scratch: Scratch,
 ) -> None:
     weights, grads, exp_avgs, exp_avg_sqs = zip(*slots)
     dtype = exp_avgs[0].dtype
-    if weights[0].dtype != dtype:
-        scratch.trim()
-    stacked, updates = scratch.take(len(slots), exp_avgs[0])
     if weights[0].dtype == dtype:
+        stacked, updates = scratch.take(len(slots), exp_avgs[0])
         torch.stack(weights, out=stacked)
     else:
+        scratch.trim()
+        stacked, updates = scratch.take(len(slots), exp_avgs[0])
         stacked.copy_(torch.stack(weights))
         grads = torch.stack(grads).to(dtype).unbind()
     rows = stacked.view(len(slots), -1)
-    weight_norms = _row_norms(rows)
+    weight_norms = torch.linalg.vector_norm(rows, dim=1)
+    _turn_into_updates(settings, step, updates, grads, exp_avgs, exp_avg_sqs)
+    rates = torch.tensor(lrs, dtype=dtype, device='cpu').to(rows.device, non_blocking=True)
+    if settings.adapt:
+        update_norms = torch.linalg.vector_norm(rows, dim=1)
+        rates *= trust_ratio(weight_norms, update_norms, settings.max_weight_norm)
+    rows *= rates.unsqueeze(1)
+    fused.subtract(weights, updates)
 
-    # AdamW computes w * (1 - lr * decay) - lr * m^ / (sqrt(v^) + eps). With lr = -1 and one
-    # taken off the decay, that turns our copy of w into LAMB's u.
+
+def _update_alone(
+    slot: Sequence[Tensor], lr: float, settings: Settings, step: Tensor, scratch: Scratch
+) -> None:
+    """Update one large tensor on a CPU, where reading a number back costs nothing.
+
+    Each operation splits the tensor between the threads in the same way, so after the first, each
+    core finds its part in its own cache. A batch is split now by rows and now by columns.
+    """
+    weight, grad, exp_avg, exp_avg_sq = slot
+    _, (update,) = scratch.take(1, weight)
+    flat = update.copy_(weight).view(-1)
+    weight_norm = math.sqrt(flat.dot(flat))  # unlike a norm, this uses all threads
+    _turn_into_updates(settings, step, [update], [grad], [exp_avg], [exp_avg_sq])
+    if settings.adapt and weight_norm > 0 and (update_norm := math.sqrt(flat.dot(flat))) > 0:
+        lr *= min(weight_norm, settings.max_weight_norm or math.inf) / update_norm
+    weight.add_(update, alpha=-lr)
+
+
+def _turn_into_updates(settings: Settings, step: Tensor, *columns: Sequence[Tensor]) -> None:
+    """Advance the moments, and overwrite copies of the weights with LAMB's u.
+
+    AdamW computes w * (1 - lr * decay) - lr * m^ / (sqrt(v^) + eps). That is u when lr is -1 and
+    one is taken off the decay.
+    """
     options = {
         'lr': -1.0,
         'weight_decay': settings.weight_decay - 1,
         'betas': (settings.beta1, settings.beta2),
         'eps': settings.eps,
     }
-    steps = [rows.new_full((), settings.step, dtype=torch.float32)] * len(slots)
-    fused.adam(options, steps, updates, grads, exp_avgs, exp_avg_sqs, decoupled=True)
-
-    rates = torch.tensor(lrs, dtype=dtype, device='cpu').to(rows.device, non_blocking=True)
-    if settings.adapt:
-        rates *= trust_ratio(weight_norms, _row_norms(rows), settings.max_weight_norm)
-    if len(slots) == 1:
-        weights[0].addcmul_(updates[0], rates[0], value=-1)
-    else:
-        rows *= rates.unsqueeze(1)
-        fused.subtract(weights, updates)
-
-
-def _row_norms(rows: Tensor) -> Tensor:
-    if len(rows) == 1 and rows.is_cpu:  # torch would reduce a lone row on one thread
-        return rows[0].dot(rows[0]).sqrt().view(1)
-    return torch.linalg.vector_norm(rows, dim=1)
+    fused.adam(options, [step] * len(columns[0]), *columns, decoupled=True)
 
 
 @functools.cache
