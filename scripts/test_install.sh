@@ -6,7 +6,7 @@ source "$(dirname "$0")/common.sh"
 root=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 cd "$work"
 
 git clone --quiet "$root" source

@@ -62,29 +62,32 @@ def _distinct(values: np.ndarray) -> list[list[int]]:
     return list(same.values())
 
 
-def _label(groups: list[list[Entry]]) -> str:
+def _label(groups: list[list[Entry]], key: str) -> str:
+    """Call a line by its group's name, or else by its factor."""
     entries = [entry for group in groups for entry in group]
     named = {entry.group for entry in entries}
     name = named.pop() if len(named) == 1 else None
-    name = name or shared_prefix(entry.name for entry in entries).rstrip('.')
-    return _literal(f'{name}{", " * bool(name)}{counted(len(entries), "tensor")}')
+    factor = rf'$\times${getattr(entries[0], f"{key}_scale"):.3g}'
+    return f'{_literal(name) if name else factor} ({counted(len(entries), "tensor")})'
 
 
 def _over_time(
-    axes: Any, curves: Curves, values: np.ndarray, groups: list[list[Entry]], colours: list[Any]
+    axes: Any, curves: Curves, key: str, groups: list[list[Entry]], colours: list[Any]
 ) -> None:
-    run = curves.run
+    run, values = curves.run, getattr(curves, key)
     x = curves.iterations / run.epoch_length if run.epochs else curves.iterations
     lines = _distinct(values)
     drawn = [axes.plot(x, values[:, c[0]], color=colours[c[0]], clip_on=False)[0] for c in lines]
-    for order, line in enumerate(drawn):
+    for order, line in enumerate(drawn):  # where lines meet, the highest stays in sight
         line.set_zorder(3 + 1 / (1 + order))
-    has_legend = len(lines) <= _MOST_IN_LEGEND
-    if has_legend:
-        axes.legend(drawn, [_label([groups[c] for c in line]) for line in lines], loc='best')
-    headroom = 1.05 + has_legend * 0.11 * len(lines)
+    top = values.max() * 1.05
+    if 1 < len(lines) <= _MOST_IN_LEGEND:
+        labels = [_label([groups[column] for column in line], key) for line in lines]
+        axes.legend(drawn, labels, loc='upper right', handlelength=1.2, borderaxespad=0)
+        under_legend = values[x >= x[-1] / 2].max()
+        top = max(top, under_legend / (0.95 - 0.07 * len(lines)))
     axes.set_xlim(0, run.epochs or run.iterations)
-    axes.set_ylim(0, values.max() * headroom or 1)
+    axes.set_ylim(0, top or 1)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 4, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=''))
     guess = f' (assuming {run.epoch_length:,} iterations an epoch)' if run.assumed else ''
@@ -128,10 +131,10 @@ def _row(row: Any, part: Part, curves: Curves | None) -> None:
             axes.text(0.5, 0.5, 'no run to draw', ha='center', color='0.5')
             axes.set(xticks=[], yticks=[])
     else:
-        _over_time(row[0], curves, curves.lr, groups, [colours[_lr(g[0])] for g in groups])
+        _over_time(row[0], curves, 'lr', groups, [colours[_lr(g[0])] for g in groups])
         peaks = curves.weight_decay.max(axis=0)
         warm = _colours(set(peaks), 'copper', lightest=0.8, darkest=0.3)
-        _over_time(row[1], curves, curves.weight_decay, groups, [warm[peak] for peak in peaks])
+        _over_time(row[1], curves, 'weight_decay', groups, [warm[peak] for peak in peaks])
     _over_layers(row[2], part, colours)
     titles = 'Learning rate', 'Weight decay', 'Learning rate by layer'
     for axes, title, unit in zip(row, titles, ('lr', 'weight decay', 'lr before scheduling')):

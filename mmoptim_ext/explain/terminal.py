@@ -16,7 +16,7 @@ from .explanation import Explanation, Part
 from .fold import fold, one_line
 from .words import counted, elements, extras, figure, headline, rate, rules_used
 
-_NAME_LINES = 36  # shared among the groups
+_NAME_LINES = 32  # shared among the groups
 _BAR = 8
 
 
@@ -30,6 +30,14 @@ def _table(*columns: Column) -> Table:
     return Table(
         *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
     )
+
+
+def _show_table(console: Console, table: Table) -> None:
+    """Without the spaces that pad each line, which a narrower pager would wrap."""
+    with console.capture() as capture:
+        console.print(table)
+    for line in capture.get().splitlines():
+        print(line.rstrip(), file=console.file)
 
 
 def _number(title: str, style: str = '') -> Column:
@@ -66,7 +74,7 @@ def _groups_table(console: Console, part: Part) -> Table:
         _number('group', 'dim'),
         _number('lr', 'cyan'),
         Column(style='cyan', no_wrap=True),
-        _number('decay', 'green'),
+        _number('decay'),
         _number('tensors'),
         _number('elements'),
         Column('names'),
@@ -78,7 +86,7 @@ def _groups_table(console: Console, part: Part) -> Table:
             str(index),
             rate(first.lr),
             _bar(float(first.lr or 0) / highest if highest else 0, console),
-            Text(figure(first.weight_decay), '' if first.weight_decay else 'dim'),
+            Text(figure(first.weight_decay), 'green' if first.weight_decay else 'dim'),
             f'{len(group):,}',
             f'{elements(group):,}',
             _names(group, lines, extras(part, first)),
@@ -94,12 +102,13 @@ def show_groups(console: Console, explanation: Explanation) -> None:
     for part in explanation.parts:
         console.print(headline(part))
         console.print(totals(part.plan), end='\n\n', style='dim')
-        console.print(_groups_table(console, part))
+        _show_table(console, _groups_table(console, part))
         if used := rules_used(part):
             table = _table(_number('tensors'), Column('why', overflow='fold'))
             for rule, tensors in used:
                 table.add_row(f'{tensors:,}', Text(rule))
-            console.print('', table)
+            console.line()
+            _show_table(console, table)
 
 
 def show_reasons(console: Console, tensors: list[tuple[Part, Entry]]) -> None:
