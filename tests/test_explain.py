@@ -77,6 +77,7 @@ class PastedConstructor(DefaultOptimWrapperConstructor):
         for name, param in module.named_parameters():
             factor = self.paramwise_cfg.get('head_mult') if name.startswith('head') else 1
             params.append({'params': [param], 'lr': self.base_lr * factor})
+        self.paramwise_cfg.get('bias_lr_mult')  # read, and then not used
 
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module(force=True)
@@ -213,11 +214,15 @@ def test_what_the_model_freezes_in_train_is_frozen(read, constructor):
 
 def test_another_projects_constructor_is_credited_with_its_own_values(read):
     keys = {'stem': dict(decay_mult=0)}
-    rows, data = read(config(wrapper('PastedConstructor', head_mult=3, custom_keys=keys)))
+    cfg = wrapper('PastedConstructor', head_mult=3, custom_keys=keys, bias_lr_mult=2)
+    rows, data = read(config(cfg))
     assert values(rows['head.weight']) == (0.03, 0.1)
     assert rows['head.weight']['reasons'] == ['set by PastedConstructor: lr x 3']
     assert values(rows['stem.weight']) == (0.01, 0.1)
-    assert data['warnings'] == ["PastedConstructor ignores paramwise_cfg['custom_keys']."]
+    assert data['warnings'] == [
+        "PastedConstructor ignores paramwise_cfg['custom_keys'].",
+        'bias_lr_mult matches tensors, but PastedConstructor gives none of them its values.',
+    ]
 
 
 @pytest.mark.parametrize('constructor', [GROUPED, 'PastedPairConstructor'])
@@ -364,6 +369,11 @@ def test_diff_lists_the_tensors_that_differ(read, rule, changes):
     new = config(wrapper(rules=[dict(match='head.bias', **rule)]))
     _, data = read(config(wrapper(STOCK)), '--diff', new, status=1)
     assert data['differences'] == [{'name': 'head.bias', 'changes': changes}]
+
+
+def test_strict_covers_both_configs_of_a_diff(run):
+    new = config(wrapper(no_decay_keywords='absent'))
+    assert 'config1.json: no_decay_keywords' in run(config(), '--diff', new, '--strict', status=1)
 
 
 def test_diff_sees_another_optimizer_and_another_model(run):

@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
         if args.diff:
             other = explain(load_config(args.diff), args.diff, args.iters_per_epoch)
             differences = diff.compare(explanation, other)
+            explanation.warnings += [f'{other.path}: {message}' for message in other.warnings]
         if args.plot or args.html:
             figure = plot.draw(explanation, schedule.simulate(explanation))
         if args.plot:

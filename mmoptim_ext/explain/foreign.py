@@ -1,7 +1,6 @@
 """Finds the reasons behind the groups of a constructor that gives none."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -90,21 +89,16 @@ def add_reasons(parts: list[Part], model: nn.Module, cfg: WatchedKeys, author: s
         option_names = {name for part in parts for name in part.defaults}
         for tensor, effect in StockRule(used, option_names).effects(context):
             by_param.setdefault(id(tensor.param), []).append(effect)
+    matched, credited = {}, set()
     for part in parts:
-        part.plan.entries = [
-            dataclasses.replace(
-                e, effects=_reasons(e, by_param.get(id(e.tensor.param), []), part.plan.base, author)
-            )
-            for e in part.plan.entries
-        ]
-    # A key that matches tensors, and is behind the values of none of them.
-    matched = {effect.reason: None for effects in by_param.values() for effect in effects}
-    entries = [entry for part in parts for entry in part.plan.entries]
-    credited = {effect.reason for entry in entries for effect in entry.effects}
-    live = {e.reason for entry in entries for e in by_param.get(id(entry.tensor.param), [])}
+        for entry in part.plan.entries:
+            stock = by_param.get(id(entry.tensor.param), [])
+            entry.effects = _reasons(entry, stock, part.plan.base, author)
+            matched |= dict.fromkeys(effect.reason for effect in stock)
+            credited |= {effect.reason for effect in entry.effects}
     overruled = [
         f'{reason} matches tensors, but {author} gives none of them its values.'
         for reason in matched
-        if reason in live - credited
+        if reason not in credited
     ]
     return [*context.warnings, *_ignored(cfg, author), *overruled]
