@@ -268,3 +268,10 @@ def test_a_lazy_import_config_passes_classes(tmp_path, capsys, key):
     groups = groups_in(tmp_path / 'run/epoch_1.pth')
     assert [(g['lr'], g['weight_decay']) for g in groups] == [(0.5, 0), (0.5, 0.2)]
     assert 'wd_max: 2.0000e-01' in capsys.readouterr().out
+
+
+def test_a_dumped_config_keeps_no_trust_and_runs_on_one_process(tmp_path):
+    path = write_config(tmp_path / 'c.py', launcher='pytorch', **SHORT)
+    assert main(['train', path, '--trust-checkpoint']) == 0
+    assert 'trust=' not in (tmp_path / 'run/c.py').read_text()
+    assert main(['train', path, '--launcher', 'pytorch']) == 2

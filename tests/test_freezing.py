@@ -85,3 +85,11 @@ def test_plain_groups_change_no_model_and_refuse_what_they_cannot_carry():
     assert model.embed.weight.requires_grad
     with pytest.raises(ConfigError, match='freeze_until'):
         mmoptim_ext.param_groups(model, 0.1, rules=dict(match='head', freeze_until=3))
+
+
+def test_a_frozen_stem_before_checkpointed_blocks_is_warned_of():
+    model = ToyNet()
+    model.blocks[1].with_cp = True
+    with Messages() as messages:
+        build(model, rules=[dict(match='embed', freeze=True)])
+    assert 'blocks.1.weight is under with_cp=True' in messages.text

@@ -107,3 +107,12 @@ def test_the_latest_whole_checkpoint_is_found(tmp_path, pointer, expected):
     (tmp_path / 'last_checkpoint').write_text(pointer)
     with Messages():
         assert find_resumable(str(tmp_path)) == str(tmp_path / expected)
+
+
+def test_only_the_runs_own_files_count_wherever_it_keeps_them(tmp_path):
+    for name in ('run/pretrained_r50.pth', 'store/run/step_03.pth'):
+        (tmp_path / name).parent.mkdir(parents=True)
+        torch.save({}, tmp_path / name)
+    assert find_resumable(str(tmp_path / 'run')) is None
+    found = find_resumable(str(tmp_path / 'run'), str(tmp_path / 'store'), 'step_{:02d}.pth')
+    assert found == str(tmp_path / 'store/run/step_03.pth')

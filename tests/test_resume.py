@@ -1,5 +1,6 @@
 """SafeResumeHook, through real runners."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -150,8 +151,71 @@ def test_another_seed_and_a_missing_optimizer_state_are_reported(tmp_path):
     assert 'has no optimizer state' in log
 
 
+@RUNNERS
+@pytest.mark.parametrize(
+    'schedule',
+    [
+        dict(param_scheduler=dict(type='WarmupAnnealingLR', by_epoch=False)),
+        dict(param_scheduler=dict(type='CosineAnnealingLR', by_epoch=False)),
+        dict(custom_hooks=[dict(type='LrWdAnnealingHook'), dict(type='SafeResumeHook')]),
+    ],
+)
+def test_a_larger_batch_keeps_its_place_on_the_schedule(tmp_path, runner_type, schedule):
+    train(tmp_path, runner_type=runner_type, **schedule)
+    larger = dict(train_dataloader=loader(8), runner_type=runner_type, **schedule)
+    resumed = train(tmp_path / 'again', tmp_path / 'epoch_2.pth', **larger)
+    assert resumed.recorder.lr == train(tmp_path / 'whole', **larger).recorder.lr[6:]
+    assert 'an epoch had 6 iterations and now has 3' in log_of(resumed)
+
+
+def tenth(name):
+    return optim('Grouped', rules=[dict(match=name, lr_mult=0.1)])
+
+
+def warmup_then_stock(end_ratio):
+    ours = dict(type='WarmupAnnealingLR', end=2, end_ratio=end_ratio)
+    return [ours, dict(type='ExponentialLR', gamma=0.5, begin=2)]
+
+
+FLOOR = dict(param_scheduler=dict(type='CosineAnnealingLR', eta_min=5e-4))
+OURS = dict(param_scheduler=dict(type='WarmupAnnealingLR'))
+HELD = FLOOR | dict(optim_wrapper=optim(rules=[dict(match='embed', freeze_until=9)]))
+NO_OPTIMIZER = dict(checkpoint=dict(type='CheckpointHook', interval=1, save_optimizer=False))
+
+
+@pytest.mark.parametrize(
+    ('before', 'after'),
+    [
+        (FLOOR | dict(optim_wrapper=tenth('embed')), FLOOR | dict(optim_wrapper=tenth('head'))),
+        (
+            dict(param_scheduler=warmup_then_stock(0.5)),
+            dict(param_scheduler=warmup_then_stock(0.1)),
+        ),
+        (
+            OURS | dict(optim_wrapper=optim('Default')),
+            OURS | dict(optim_wrapper=optim('Default', dict(type='AdamW', lr=0.5))),
+        ),
+        (HELD | dict(default_hooks=NO_OPTIMIZER), HELD),
+    ],
+)
+def test_the_lr_is_always_the_one_that_the_config_would_have_reached(tmp_path, before, after):
+    train(tmp_path, **before)
+    resumed = train(tmp_path / 'again', tmp_path / 'epoch_3.pth', **after)
+    assert resumed.recorder.lr == train(tmp_path / 'whole', **after).recorder.lr[18:]
+    assert resumed.model.embed.weight in resumed.optim_wrapper.optimizer.state
+
+
+def test_an_empty_list_of_schedulers_and_publishing_work(tmp_path):
+    hooks = dict(checkpoint=dict(type='CheckpointHook', interval=1, published_keys='state_dict'))
+    whole = train(tmp_path, param_scheduler=[], default_hooks=hooks)
+    assert_same_weights(next(tmp_path.glob('epoch_4-*.pth')), whole)
+    runner = make_runner(tmp_path / 'again', param_scheduler=[])
+    runner.resume(str(tmp_path / 'epoch_3.pth'))
+    assert_same_weights(runner.train(), whole)
+
+
+# No dropout: its masks differ from one build of torch to another.
 FIXTURE = dict(
-    model=dict(type='ToyNet', dropout=0.3),
     optim_wrapper=optim(rules=[dict(match='embed', freeze_until=15)]),
     param_scheduler=[
         dict(type='WarmupAnnealingLR', warmup=4, by_epoch=False),
@@ -166,3 +230,4 @@ def test_every_released_format_resumes_whole(tmp_path, path):
     whole, resumed = train(tmp_path / 'a', **FIXTURE), train(tmp_path / 'b', path, **FIXTURE)
     assert resumed.recorder.lr == whole.recorder.lr[12:]
     assert_same_weights(resumed, whole, 1e-5)
+    assert not re.search('not exact|random state|Resuming', log_of(resumed))

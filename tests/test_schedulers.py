@@ -158,6 +158,7 @@ def test_a_group_added_later_joins_the_schedule():
     scheduler = WarmupAnnealingLR(wrapper, curve='linear', end=4)
     scheduler.step()
     wrapper.optimizer.add_param_group(dict(params=torch.zeros(1, requires_grad=True), lr=2.0))
+    assert wrapper.get_lr()['lr'][-1] == 1.5
     scheduler.step()
     assert wrapper.optimizer.param_groups[-1]['lr'] == 1.0
 
@@ -200,6 +201,7 @@ def test_a_named_group_has_a_schedule_of_its_own(tmp_path, order):
         [ours(), ours(begin=5)],
         [ours(groups='head'), ours(groups=['head'])],
         [ours(), ours(groups='head', begin=3)],
+        [dict(type='WarmupAnnealingLR'), ours(groups='head', end=4)],
         [dict(type='LinearLR', by_epoch=False, end=5), ours()],
         [ours(), dict(type='MultiStepLR', milestones=[3])],
         [ours(end=7), dict(type='CosineAnnealingLR', begin=1)],
@@ -255,6 +257,14 @@ def test_per_update_makes_accumulation_invisible(tmp_path, runner_type, warmup):
         return head_lr(runner)[counts - 1 :: counts]
 
     assert values(2, 4) == values(8, 1)
+
+
+def test_a_run_that_goes_on_at_lr_zero_is_warned_of(tmp_path):
+    scheduler = dict(type='WarmupAnnealingLR', convert_to_iter_based=True)
+    early = train(tmp_path, param_scheduler=scheduler, **by_iteration(8))
+    assert 'reaches lr 0 at step 6' in log_of(early)
+    followed = [ours(end=6), ours(begin=6)]
+    assert 'reaches lr 0' not in log_of(train(tmp_path / 'b', param_scheduler=followed))
 
 
 def test_per_update_converts_epochs(tmp_path):

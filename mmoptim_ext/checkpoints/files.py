@@ -52,8 +52,13 @@ def _step(path: Path) -> int:
     return int(([0] + re.findall(r'\d+', path.stem))[-1])
 
 
-def find_resumable(work_dir: str) -> str | None:
-    """Return the latest whole checkpoint of a run, or None if it has not written one."""
+def find_resumable(
+    work_dir: str, out_dir: str | None = None, filename_tmpl: str | None = None
+) -> str | None:
+    """Return the latest whole checkpoint of a run, or None if it has not written one.
+
+    The last two arguments are CheckpointHook's.
+    """
     folder, pointed = Path(work_dir), None
     with contextlib.suppress(FileNotFoundError):
         if text := (folder / 'last_checkpoint').read_text(errors='replace').strip():
@@ -62,8 +67,10 @@ def find_resumable(work_dir: str) -> str | None:
             pointed = here if here.exists() else Path(text)
             if '://' in text:
                 return text
-    folders = {folder, pointed.parent} if pointed else {folder}
-    saved = {p for f in folders for p in f.glob('*.pth') if re.match(r'(?!best_).*\d', p.name)}
+    folders = [folder, Path(out_dir, folder.resolve().name)] if out_dir else [folder]
+    templates = [filename_tmpl] if filename_tmpl else ['epoch_{}.pth', 'iter_{}.pth']
+    own_name = '|'.join(r'\d+'.join(map(re.escape, re.split('{.*?}', t))) for t in templates)
+    saved = {path for f in folders for path in f.glob('*') if re.fullmatch(own_name, path.name)}
     if pointed and pointed.exists():
         earlier = (path for path in saved if _step(path) < _step(pointed))
         candidates = [pointed, *sorted(earlier, key=_step, reverse=True)]

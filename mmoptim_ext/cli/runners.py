@@ -14,6 +14,8 @@ from mmengine.registry import RUNNERS
 
 from ..checks import ConfigError
 from ..hooks.ranges import RangesHook
+from ..hooks.resume import SafeResumeHook
+from ..hooks.zero import ZeroCheckpointHook
 from ..registry import lookup
 from .config import add_config_arguments, load_config
 from .mistakes import as_config_errors
@@ -35,17 +37,12 @@ def type_name(cfg: Any) -> str:
     return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
 
 
-def ensure_hook(cfg: Config, name: str, **switches: bool) -> dict:
-    """Add one of our hooks unless the config has it, and turn on the switches that are set."""
-    hooks = cfg.get('custom_hooks') or []
-    hooks = [hooks] if isinstance(hooks, Mapping) else list(hooks)
-    defaults = list((cfg.get('default_hooks') or {}).values())
-    if name not in map(type_name, hooks + defaults):
-        hooks.append(dict(type=name))
-    cfg.custom_hooks = hooks
-    hook = next(hook for hook in cfg.custom_hooks + defaults if type_name(hook) == name)
-    hook.update({key: True for key, on in switches.items() if on})
-    return hook
+def resume_arguments(cfg: Config, **flags: bool) -> dict[str, Any]:
+    """Return what the config gives SafeResumeHook, with the flags that are set on top."""
+    listed = [*(cfg.get('custom_hooks') or []), *(cfg.get('default_hooks') or {}).values()]
+    own = next((hook for hook in listed if type_name(hook) == 'SafeResumeHook'), {})
+    arguments = {key: value for key, value in own.items() if key not in ('type', 'priority')}
+    return arguments | {key: True for key, is_set in flags.items() if is_set}
 
 
 def runner_config(args: argparse.Namespace) -> Config:
@@ -56,10 +53,13 @@ def runner_config(args: argparse.Namespace) -> Config:
     if args.local_rank is not None:
         os.environ.setdefault('LOCAL_RANK', args.local_rank)
     if cfg.launcher == 'pytorch' and 'RANK' not in os.environ:
-        raise ConfigError('--launcher pytorch needs torchrun, or tools/dist_train.sh.')
+        if args.launcher:
+            raise ConfigError('--launcher pytorch needs torchrun, or tools/dist_train.sh.')
+        cfg.launcher = 'none'  # this is the config that a run on several ranks has dumped
     if cfg.launcher == 'none' and int(os.environ.get('WORLD_SIZE', 1)) > 1:
         raise ConfigError('Under torchrun, add --launcher pytorch: the ranks would train alone.')
-    ensure_hook(cfg, 'SafeResumeHook', trust=args.trust_checkpoint)
+    if isinstance(cfg.get('custom_hooks'), Mapping):
+        cfg.custom_hooks = [cfg.custom_hooks]
     return cfg
 
 
@@ -93,16 +93,23 @@ class _Started(Hook):
     before_test_iter = before_train_iter
 
 
-def launch(cfg: Config, method: str) -> None:
-    """Build the runner that the config names, and call its `train` or `test`."""
+def launch(cfg: Config, method: str, resuming: Mapping[str, Any]) -> None:
+    """Build the runner that the config names, and call its `train` or `test`.
+
+    `resuming` goes to SafeResumeHook. Our hooks stay out of the config, which the runner dumps:
+    trust in one checkpoint must not pass to the next run.
+    """
     started = _Started()
     had_group = dist.is_available() and dist.is_initialized()
     with as_config_errors(until=lambda: started.has_started):
         if cfg.launcher == 'pytorch' and get_device() == 'cpu':
             _start_cpu_ranks(cfg)
+        safe_resume = SafeResumeHook(**resuming)  # first, for a model that loads as it is built
         runner = lookup(RUNNERS, cfg.get('runner_type', 'Runner')).from_cfg(cfg)
-        runner.register_hook(started)
-        runner.register_hook(RangesHook())
+        ours = SafeResumeHook, ZeroCheckpointHook
+        runner.hooks[:] = [hook for hook in runner.hooks if type(hook) not in ours]
+        for hook in (safe_resume, ZeroCheckpointHook(), RangesHook(), started):
+            runner.register_hook(hook)
         getattr(runner, method)()
     if not had_group and dist.is_available() and dist.is_initialized():
         dist.barrier()  # rank 0 may still be saving

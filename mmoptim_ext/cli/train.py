@@ -11,7 +11,7 @@ from ..checkpoints.unpickling import load_checkpoint
 from ..checks import ConfigError
 from ..wrappers import warn
 from .mistakes import as_config_errors
-from .runners import add_runner_arguments, ensure_hook, launch, runner_config, type_name
+from .runners import add_runner_arguments, launch, resume_arguments, runner_config, type_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,10 @@ def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
     wanted = flag or cfg.get('resume')
     if wanted is True:  # MMEngine's spelling: resume from `load_from`, or else the latest
         wanted = cfg.get('load_from') or 'auto'
-    path = find_resumable(cfg.work_dir) if wanted == 'auto' else wanted
+    path = wanted
+    if wanted == 'auto':
+        saving = (cfg.get('default_hooks') or {}).get('checkpoint') or {}
+        path = find_resumable(cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'))
     cfg.resume = bool(path)
     if path:
         if '://' not in path and not os.path.exists(os.path.expanduser(path)):
@@ -78,10 +81,8 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError('--auto-scale-lr needs auto_scale_lr = dict(base_batch_size=N).')
         cfg.auto_scale_lr.enable = True
     _choose_checkpoint(cfg, args.resume)
-    hook = ensure_hook(cfg, 'SafeResumeHook', new_schedule=args.new_schedule)
+    resuming = resume_arguments(cfg, trust=args.trust_checkpoint, new_schedule=args.new_schedule)
     with as_config_errors():
-        _keep_seed(cfg, hook.get('trust', False))
-    if 'ZeroShardedOptimizer' in repr(cfg.optim_wrapper):
-        ensure_hook(cfg, 'ZeroCheckpointHook')
-    launch(cfg, 'train')
+        _keep_seed(cfg, resuming.get('trust', False))
+    launch(cfg, 'train', resuming)
     return 0

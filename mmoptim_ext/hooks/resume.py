@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mmengine.dist import all_gather_object, get_dist_info, is_main_process
 from mmengine.hooks import Hook
-from mmengine.optim import _ParamScheduler
+from mmengine.optim import BaseOptimWrapper, OptimWrapperDict, _ParamScheduler
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 from mmengine.utils import is_list_of
@@ -48,7 +48,7 @@ class SafeResumeHook(Hook):
         self.trust = flag('trust', trust)
         self.new_schedule = flag('new_schedule', new_schedule)
         # Already here: FlexibleRunner, and runner.resume(), load before they call any hook.
-        self._return_loader = weakref.finalize(self, lend_loader(self.trust))
+        self._borrow_loader()
         self._loaded: _Loaded | None = None
         self._gathered: list | None = None
         self._before_validation: dict | None = None
@@ -70,24 +70,44 @@ class SafeResumeHook(Hook):
                 'the data order comes from another seed; '
                 f'set randomness=dict(seed={meta["seed"]}) to keep it'
             )
-        schedules = self._prepare_schedules(runner, checkpoint) if 'iter' in meta else []
+        schedules = []
+        # The wrapper is built only inside train(): not under test(), nor yet in runner.resume().
+        if 'iter' in meta and isinstance(runner.optim_wrapper, BaseOptimWrapper):
+            changes = _refit_iteration(runner, checkpoint)
+            if changes:
+                caveats.append(f'{changes[0]}, so the run goes on from iteration {meta["iter"]}')
+            schedules = self._prepare_schedules(runner, checkpoint, changes)
+        if any(schedule.depends_on_metrics for schedule in schedules):
+            caveats.append('ReduceOnPlateau misses the validation that followed the checkpoint')
         self._loaded = _Loaded(meta.get('iter'), record.get('random', []), schedules, caveats)
 
-    def _prepare_schedules(self, runner: Any, checkpoint: dict) -> list[ScheduleResumption]:
-        schedulers, saved = (
-            value if isinstance(value, dict) else {'': value}
-            for value in (runner.param_schedulers, checkpoint.get('param_schedulers', []))
+    def _prepare_schedules(
+        self, runner: Any, checkpoint: dict, changes: list[str]
+    ) -> list[ScheduleResumption]:
+        if not runner.param_schedulers:
+            return []
+        parts = (
+            runner.param_schedulers,
+            checkpoint.get('param_schedulers'),
+            checkpoint.get('optimizer'),
         )
+        is_dict = isinstance(runner.optim_wrapper, OptimWrapperDict)
+        schedulers, saved, optimizers = (part or {} if is_dict else {'': part} for part in parts)
         if not all(is_list_of(members, _ParamScheduler) for members in schedulers.values()):
-            return []  # none, or not built yet
+            return []
         schedules = {
             name: ScheduleResumption(
-                wrapper, schedulers[name], saved.get(name, []), self.new_schedule
+                wrapper,
+                schedulers[name],
+                saved.get(name) or [],
+                (optimizers.get(name) or {}).get('param_groups', []),
+                changes,
+                self.new_schedule,
             )
             for name, wrapper in named_wrappers(runner.optim_wrapper).items()
         }
         states = {name: schedule.states for name, schedule in schedules.items()}
-        checkpoint['param_schedulers'] = states.get('', states)
+        checkpoint['param_schedulers'] = states if is_dict else states['']
         return list(schedules.values())
 
     def before_train(self, runner: Any) -> None:
@@ -98,11 +118,20 @@ class SafeResumeHook(Hook):
             return
         for schedule in loaded.schedules:
             schedule.finish(runner.iter, _epoch_length(runner))
+        for wrapper in named_wrappers(runner.optim_wrapper).values():
+            if hasattr(wrapper, '_freezer') and not wrapper._freezer.updates:  # none was saved
+                wrapper._freezer.updates = runner.iter // accumulation(wrapper)
         if where := _inexact_at(runner, runner.iter, runner.epoch):
             loaded.caveats.append(f'the checkpoint was saved {where}')
         for caveat in loaded.caveats:
             warn(f'This resume is not exact: {caveat}.')
         self._restore_random(runner, loaded.random_states)
+
+    def after_train(self, runner: Any) -> None:
+        self._borrow_loader()  # CheckpointHook reads its last file again for `published_keys`
+
+    def _borrow_loader(self) -> None:
+        self._return_loader = weakref.finalize(self, lend_loader(self.trust))
 
     def after_run(self, runner: Any) -> None:
         self._return_loader()
@@ -189,6 +218,16 @@ class SafeResumeHook(Hook):
 def _epoch_length(runner: Any) -> int | None:
     by_iteration = isinstance(runner.train_loop, IterBasedTrainLoop)
     return None if by_iteration else len(runner.train_dataloader)
+
+
+def _refit_iteration(runner: Any, checkpoint: dict) -> list[str]:
+    """With more ranks or a larger batch, the saved iteration could lie past the end of the run."""
+    info, meta = checkpoint.get('message_hub', {}).get('runtime_info', {}), checkpoint['meta']
+    now, before = _epoch_length(runner), info.get('max_iters', 0) // (info.get('max_epochs') or 1)
+    if not now or before in (0, now) or not meta.get('epoch'):
+        return []
+    meta['iter'] = meta['epoch'] * now
+    return [f'an epoch had {before} iterations and now has {now}']
 
 
 def _inexact_at(runner: Any, iteration: int, epoch: int) -> str | None:

@@ -23,11 +23,11 @@ def _rebuild_reducer(ddp: DistributedDataParallel) -> bool:
     DDP lists its tensors once, when it wraps the model, and again when it is unpickled. The second
     would lose communication hooks, and works only on the default process group.
     """
-    if getattr(ddp, '_comm_hooks', True):
-        return False
     try:
+        if ddp._get_ddp_logging_data().get('comm_hook'):
+            return False
         ddp.__setstate__(ddp.__getstate__())
-    except RuntimeError:
+    except (AttributeError, RuntimeError):
         return False
     return True
 
@@ -64,6 +64,22 @@ def _hold_statistics(norm: nn.Module, holds: Callable[[], bool]) -> None:
     norm.register_forward_hook(after)
 
 
+def _warn_of_checkpointing(plan: Plan) -> None:
+    """A reentrant checkpoint whose input needs no gradient gives its own tensors none."""
+    flags = ('with_cp', 'use_checkpoint', 'grad_checkpointing', 'gradient_checkpointing')
+    for entry in plan.entries:
+        owners = () if entry.frozen else entry.tensor.owners[0]
+        if flag := next(
+            (f for module in owners for f in flags if vars(module).get(f) is True), None
+        ):
+            warn(
+                f'The first layers are frozen, and {entry.name} is under {flag}=True. If that is '
+                "torch's reentrant checkpointing, such blocks get no gradient: check with "
+                'OptimMonitorHook, and use use_reentrant=False or freeze_until.'
+            )
+            return
+
+
 class Freezer:
     """Freezes a model's tensors, and counts the updates for `freeze_until`."""
 
@@ -77,6 +93,8 @@ class Freezer:
         ]
         self.discarded = _stop_gradients(model, by_rule) if by_rule else []
         self._hold_norms(model, plan)
+        if by_rule and not plan.entries[0].tensor.param.requires_grad:
+            _warn_of_checkpointing(plan)
 
     def _hold_norms(self, model: nn.Module, plan: Plan) -> None:
         until = {

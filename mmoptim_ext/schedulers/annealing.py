@@ -11,6 +11,7 @@ from ..registry import register
 from ..wrappers import real_groups, warn
 from .base import ClosedFormScheduler, unit_hint
 from .curves import progress_at, warmup_annealing
+from .windows import ends_early
 
 
 @register(PARAM_SCHEDULERS)
@@ -79,6 +80,11 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             raise ConfigError(
                 f'The warmup ({self.warmup}) is longer than the span from begin to end '
                 f'({self.span}).{unit_hint(self.by_epoch)}'
+            )
+        if ends_early(self) and not self._values([{'initial_lr': 1}], self.span, self.span)[0]:
+            warn(
+                f'WarmupAnnealingLR reaches lr 0 at step {self.end}, and the run goes on after it. '
+                'Under the iteration loop, use by_epoch=False and no convert_to_iter_based.'
             )
         if self.by_epoch and (self.warmup or self.warmup_ratio) and not self.start_ratio:
             warn(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from mmengine.optim import _ParamScheduler
+from mmengine.optim import BaseOptimWrapper, _ParamScheduler
 from mmengine.optim.scheduler.param_scheduler import INF
 
 from ..checkpoints.version import FORMAT_VERSION, check_version
@@ -207,3 +207,9 @@ def _settle_and_apply(optimizer: Any) -> None:
         scheduler._settled = True
         scheduler._check()
         scheduler.apply()
+    if isinstance(optimizer, BaseOptimWrapper):  # a new group must not wait for the next epoch
+        before_first_use(
+            optimizer.optimizer,
+            lambda _: before_first_use(optimizer, _settle_and_apply),
+            methods=('add_param_group',),
+        )

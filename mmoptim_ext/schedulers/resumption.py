@@ -1,4 +1,4 @@
-"""Lets the config's stock schedulers win over their saved settings.
+"""Lets the config's schedulers win over their saved settings.
 
 A stock scheduler loads its settings along with its progress, and computes each value from the one
 before. So where the settings have changed, it is started afresh and replayed up to the present.
@@ -9,41 +9,64 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..checks import ConfigError
-from ..wrappers import fire_first_use, log, warn
+from ..wrappers import fire_first_use, log, real_groups, warn
+from .base import ClosedFormScheduler
 from .kinds import kind_of_state, mismatch
 from .replay import iterate
 
 _PROGRESS = {'last_step', '_global_step', '_last_value', 'verbose', 'base_values', 'min_values'}
-_PROGRESS |= {'best', 'num_bad_epochs', 'cooldown_counter', 'rule_worse'}
+_PROGRESS |= {
+    'best',
+    'num_bad_epochs',
+    'cooldown_counter',
+    'rule_worse',
+    'step',
+    'settings',
+    'version',
+}
 
 
 def _changes(saved: Mapping[str, Any], fresh: Mapping[str, Any]) -> list[str]:
-    if 'kind' in fresh:  # ours follow the config by themselves
-        return []
-    changes = [
-        f'{key} {saved[key]} -> {value}'
-        for key, value in fresh.items()
-        if key in saved and key not in _PROGRESS and not callable(value) and saved[key] != value
+    before, now = ({**state, **state.get('settings', {})} for state in (saved, fresh))
+    return [
+        f'{kind_of_state(fresh)} {key} {before[key]} -> {value}'
+        for key, value in now.items()
+        if key in before and key not in _PROGRESS and not callable(value) and before[key] != value
     ]
-    if set(saved.get('base_values', ())) != set(fresh.get('base_values', ())):
-        changes.append('start values')
-    return [f'{kind_of_state(fresh)} {change}' for change in changes]
+
+
+def _starts(groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key.startswith(('initial_', 'param_names'))}
+        for group in groups
+    ]
 
 
 class ScheduleResumption:
-    """Made before one wrapper's state is loaded, and finished once the run is known to resume."""
+    """Made before one wrapper's state is loaded, and finished once the run is known to resume.
+
+    `changes` are the differences from the saved run that the caller already knows of.
+    """
 
     def __init__(
-        self, wrapper: Any, schedulers: Sequence[Any], saved: Sequence[Mapping], new_schedule: bool
+        self,
+        wrapper: Any,
+        schedulers: Sequence[Any],
+        saved: Sequence[Mapping],
+        saved_groups: Sequence[Mapping],
+        changes: Sequence[str],
+        new_schedule: bool,
     ) -> None:
         self.wrapper, self.schedulers = wrapper, schedulers
         fresh = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
         pairs = list(zip(saved, fresh))
         kinds = [(kind_of_state(before), kind_of_state(now)) for before, now in pairs]
         self.foreign = None if new_schedule else next((k for k in kinds if k[0] != k[1]), None)
-        self.changes = [change for pair in pairs for change in _changes(*pair)]
+        self.changes = [*changes, *(change for pair in pairs for change in _changes(*pair))]
         if len(saved) != len(fresh):
             self.changes.append(f'{len(saved)} -> {len(fresh)} schedulers')
+        if _starts(saved_groups) != _starts(real_groups(wrapper)):
+            self.changes.append('the groups or their start values')
         if new_schedule:
             self.changes = ['a new schedule was asked for']
         self.replays = bool(self.changes or self.foreign)
@@ -75,5 +98,10 @@ class ScheduleResumption:
         fire_first_use(self.wrapper)
         for group, values in zip(self.wrapper.param_groups, self.start_values):
             group.update(values)
-        for _ in iterate(self.schedulers, iteration, epoch_length):
-            pass
+        if all(isinstance(s, ClosedFormScheduler) and not s.has_successor for s in self.schedulers):
+            epochs = iteration // epoch_length if epoch_length else 0
+            for scheduler in self.schedulers:  # no value depends on the one before
+                scheduler.seek(epochs if scheduler.by_epoch else iteration)
+        else:
+            for _ in iterate(self.schedulers, iteration, epoch_length):
+                pass

@@ -51,7 +51,8 @@ def _settle_pair(ours: Any, other: Any) -> None:
         if ours.groups:
             return  # settled from the other side
         lasts = min(end, run_length(ours.optimizer) or math.inf) <= other_end
-        if other_begin <= begin and (lasts or epoch_length is None or other.end == ours.end):
+        same_end = (other.end, other.by_epoch) == (ours.end, ours.by_epoch)
+        if other_begin <= begin and (lasts or same_end or epoch_length is None):
             ours.ceded.update(theirs)
             return
     raise ConfigError(
@@ -68,3 +69,11 @@ def settle(schedulers: Sequence[Any]) -> None:
     for ours, other in itertools.permutations(schedulers, 2):
         if _is_ours(ours) and ours.param_name == other.param_name:
             _settle_pair(ours, other)
+
+
+def ends_early(ours: Any) -> bool:
+    """Does the run go on after this schedule, with no other to take over?"""
+    epoch_length, iterations = _epoch_length(ours.optimizer), run_length(ours.optimizer)
+    if ours.has_successor or iterations is None or epoch_length is None:
+        return False
+    return _window(ours, epoch_length)[1] < iterations
