@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from mmengine.logging import MMLogger
-from step import contenders, measure, overhead, report
+from step import measure, overhead, report
 from step.models import MODELS, Stack
 
 
@@ -20,7 +20,6 @@ def cost_table(names: list[str], seconds: float) -> str:
     models = {name: MODELS[name] for name in names}
     if 'deep' in models:
         models['deep x 10'] = lambda: Stack(64, 960)
-    contenders.build('ours', 'AdamW', Stack(4, 1), False)  # imports and probes happen only once
     rows = []
     for case, make in models.items():
         for (optimizer, name), (build, peak, step) in measure.costs(make(), seconds).items():
@@ -55,6 +54,7 @@ def main() -> None:
 
     caption = f'torch {torch.__version__}, {torch.get_num_threads()} CPU threads, float32, medians'
     print(caption, *(report.timing_table(kind, results) for kind in report.TITLES), sep='\n')
+    sys.stdout.flush()
     if args.chart:
         report.draw(results, args.chart, caption)
     if 'deep' in args.models:
