@@ -1,7 +1,6 @@
 """The plan: what each tensor gets and why, and the groups that follow from it."""
 
 import copy
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,7 +89,8 @@ class Plan:
         lr = entry.lr if isinstance(entry.lr, float) else None  # it may be absent, or a tensor
         lr_scale = None if lr is not None and self.base.lr else entry.lr_scale
         decay = entry.weight_decay_scale if self.base.weight_decay == 0 else None
-        return lr, lr_scale, entry.weight_decay, decay, entry.group, _hashable(entry.options)
+        options = _hashable(entry.options) if entry.options else None
+        return lr, lr_scale, entry.weight_decay, decay, entry.group, options
 
     def param_groups(self) -> list[dict[str, Any]]:
         """Return new groups for an optimizer."""
@@ -114,30 +114,30 @@ def _hashable(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else id(value)
 
 
-def _combine(base: Any, factors: Iterable[float], absolute: float | None) -> tuple[Any, float]:
+def _combine(base: Any, scale: float, absolute: float | None) -> tuple[Any, float]:
     """Return a value and the factor that it amounts to."""
     if absolute is not None:
         return absolute, absolute / float(base) if base else float(absolute > 0)
-    scale = math.prod(factors, start=1.0)
     return (None if base is None else base * scale), scale
 
 
-def _last(values: Iterable[Any]) -> Any:
-    return next((value for value in reversed(list(values)) if value is not None), None)
-
-
 def make_entry(tensor: TensorInfo, effects: Sequence[Effect], base: Base, frozen: bool) -> Entry:
-    lr, lr_scale = _combine(base.lr, (e.lr_mult for e in effects), _last(e.lr for e in effects))
+    lr_mult = decay_mult = 1.0
+    absolute_lr = absolute_decay = group = None
+    options: dict[str, Any] = {}
+    for effect in effects:
+        lr_mult *= effect.lr_mult
+        decay_mult *= effect.decay_mult
+        absolute_lr = absolute_lr if effect.lr is None else effect.lr
+        absolute_decay = absolute_decay if effect.weight_decay is None else effect.weight_decay
+        group = effect.group or group
+        options.update(effect.options)
+    lr, lr_scale = _combine(base.lr, lr_mult, absolute_lr)
     if lr is None and lr_scale != 1:
         raise ConfigError(f'{tensor.name} gets an lr factor, so the optimizer needs an lr.')
     decay, decay_scale = None, 1.0
     if base.weight_decay is not None:
-        decay, decay_scale = _combine(
-            base.weight_decay,
-            (e.decay_mult for e in effects),
-            _last(e.weight_decay for e in effects),
-        )
-    options = {key: value for effect in effects for key, value in effect.options.items()}
+        decay, decay_scale = _combine(base.weight_decay, decay_mult, absolute_decay)
     return Entry(
         tensor=tensor,
         effects=effects,
@@ -150,7 +150,7 @@ def make_entry(tensor: TensorInfo, effects: Sequence[Effect], base: Base, frozen
             for key, value in options.items()  # one that repeats the optimizer's splits no group
             if key not in base.options or _hashable(value) != _hashable(base.options[key])
         },
-        group=_last(e.group for e in effects),
+        group=group,
         frozen=frozen,
         freeze_until=max((e.freeze_until for e in effects), default=0),
     )

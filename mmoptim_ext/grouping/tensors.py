@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from mmengine.model import is_model_wrapper
 from torch import nn
 
@@ -87,7 +88,9 @@ def walk(
 def fsdp_units(model: nn.Module) -> list[Any]:
     """Return the FSDP1 wrappers in a model, outermost first."""
     fsdp = sys.modules.get('torch.distributed.fsdp')
-    return fsdp.FullyShardedDataParallel.fsdp_modules(model) if fsdp else []
+    if fsdp is None or not (dist.is_available() and dist.is_initialized()):
+        return []
+    return fsdp.FullyShardedDataParallel.fsdp_modules(model)
 
 
 def _unsharded_shapes(model: nn.Module) -> dict[int, tuple[int, ...]]:
@@ -124,7 +127,7 @@ def _shape(param: nn.Parameter) -> tuple[int, ...]:
 
 def hidden_shape(tensor: TensorInfo) -> str | None:
     """Say why a tensor's true shape cannot be had, if it cannot."""
-    if 'FlatParameter' in class_names(type(tensor.param)) or tensor.name.endswith('_flat_param'):
+    if type(tensor.param).__name__ == 'FlatParameter' or tensor.name.endswith('_flat_param'):
         return 'FSDP has merged several tensors into it; wrap the model with use_orig_params=True'
     if isinstance(tensor.param, nn.UninitializedParameter):
         return 'its lazy module has not run yet; call the model once before building the optimizer'
