@@ -1,5 +1,6 @@
 """`mmoptim explain`, run as a user runs it, against real Runners and literal values."""
 
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -270,6 +271,14 @@ def test_the_terminal_folds_repeated_blocks(run):
     assert 'blocks.{0-2}.0.weight' in out
     assert re.search(r'1 +1\.00e-02 +\S+ +0\.1 +5 +80 +\{stem,head\}\.weight', out)
     assert re.search(r'8 +a bias: no decay', out)
+
+
+@pytest.mark.parametrize('flags', [[], ['--json']])
+def test_a_reader_that_leaves_early_is_no_error(save, flags):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, 'w') as pipe, contextlib.redirect_stdout(pipe):
+        assert main(['explain', save(config()), *flags]) == 0
 
 
 def test_names_are_not_read_as_terminal_markup(run):

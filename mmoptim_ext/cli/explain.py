@@ -56,6 +56,16 @@ def _writing(path: Path) -> Iterator[None]:
         raise ConfigError(f'Cannot write {path}: {error.strerror}.') from None
 
 
+@contextlib.contextmanager
+def _reader_may_leave() -> Iterator[None]:
+    """`| head` is no error. Python flushes again as it exits, so the rest must go somewhere."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def run(args: argparse.Namespace) -> int:
     # Imported here, so that `train` and `test` do not wait for matplotlib.
     from ..explain import diff, page, plot, records, schedule, terminal
@@ -83,20 +93,21 @@ def run(args: argparse.Namespace) -> int:
             with _writing(args.html):
                 args.html.write_text(page.render(explanation, figure), encoding='utf-8')
 
-    if args.json:
-        data = records.as_json(explanation, chosen)
-        if args.diff:
-            data['differences'] = records.differences_as_json(differences)
-        print(json.dumps(data, indent=1))
-        for note in explanation.notes:
-            print(f'note: {note}', file=sys.stderr)
-    else:
-        console = terminal.open_console()
-        if args.diff:
-            terminal.show_differences(console, explanation, other, differences)
-        elif args.why is not None:
-            terminal.show_reasons(console, chosen)
+    with _reader_may_leave():
+        if args.json:
+            data = records.as_json(explanation, chosen)
+            if args.diff:
+                data['differences'] = records.differences_as_json(differences)
+            print(json.dumps(data, indent=1))
+            for note in explanation.notes:
+                print(f'note: {note}', file=sys.stderr)
         else:
-            terminal.show_groups(console, explanation)
-        terminal.show_remarks(console, explanation)
+            console = terminal.open_console()
+            if args.diff:
+                terminal.show_differences(console, explanation, other, differences)
+            elif args.why is not None:
+                terminal.show_reasons(console, chosen)
+            else:
+                terminal.show_groups(console, explanation)
+            terminal.show_remarks(console, explanation)
     return int(bool(differences or (args.strict and explanation.warnings)))

@@ -20,10 +20,15 @@ _NAME_LINES = 32  # shared among the groups
 _BAR = 8
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means a difference
+
+
 def open_console() -> Console:
     # rich would squeeze a pipe or a CI log into 80 columns.
     unbounded = not sys.stdout.isatty() and 'COLUMNS' not in os.environ
-    return Console(width=160 if unbounded else None, markup=False, highlight=False, emoji=False)
+    return _Console(width=160 if unbounded else None, markup=False, highlight=False, emoji=False)
 
 
 def _table(*columns: Column) -> Table:
