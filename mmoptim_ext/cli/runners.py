@@ -40,7 +40,7 @@ def type_name(cfg: Any) -> str:
 def resume_arguments(cfg: Config, **flags: bool) -> dict[str, Any]:
     """Return what the config gives SafeResumeHook, with the flags that are set on top."""
     listed = [*(cfg.get('custom_hooks') or []), *(cfg.get('default_hooks') or {}).values()]
-    own = next((hook for hook in listed if type_name(hook) == 'SafeResumeHook'), {})
+    own: Mapping = next((hook for hook in listed if type_name(hook) == 'SafeResumeHook'), {})
     arguments = {key: value for key, value in own.items() if key not in ('type', 'priority')}
     return arguments | {key: True for key, is_set in flags.items() if is_set}
 

@@ -176,10 +176,8 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             constructor._whole_model = model
             wrappers[name] = constructor(parts[name])
         covered = {id(param) for name in wrappers for param in parts[name].parameters()}
-        tensors = list_tensors(model)
-        if idle := [
-            t.name for t in tensors if t.param.requires_grad and id(t.param) not in covered
-        ]:
+        trainable = (tensor for tensor in list_tensors(model) if tensor.param.requires_grad)
+        if idle := [tensor.name for tensor in trainable if id(tensor.param) not in covered]:
             warn(f'No optimizer has {some(idle)}, so they will not train.')
         return OptimWrapperDict(**wrappers)
 

@@ -86,13 +86,14 @@ class SafeResumeHook(Hook):
     ) -> list[ScheduleResumption]:
         if not runner.param_schedulers:
             return []
-        parts = (
-            runner.param_schedulers,
-            checkpoint.get('param_schedulers'),
-            checkpoint.get('optimizer'),
-        )
         is_dict = isinstance(runner.optim_wrapper, OptimWrapperDict)
-        schedulers, saved, optimizers = (part or {} if is_dict else {'': part} for part in parts)
+
+        def by_wrapper(part: Any) -> dict[str, Any]:
+            return (part or {}) if is_dict else {'': part}
+
+        schedulers = by_wrapper(runner.param_schedulers)
+        saved = by_wrapper(checkpoint.get('param_schedulers'))
+        optimizers = by_wrapper(checkpoint.get('optimizer'))
         if not all(is_list_of(members, _ParamScheduler) for members in schedulers.values()):
             return []
         schedules = {
