@@ -156,20 +156,34 @@ def test_testing_a_mar_checkpoint_repeats_its_loss_and_its_picture(trained, tmp_
     assert np.array_equal(first, second)
 
 
-def test_clip_example_learns(tmp_path):
-    options = ['--work-dir', str(tmp_path), '--cfg-options', 'train_cfg.max_epochs=2']
-    assert main(['train', str(CONFIGS['clip_digits']), *options]) == 0
-    assert float(re.search(r'held_out/accuracy: (\S+)', log_in(tmp_path))[1]) > 70
+def test_clip_example_learns_and_logs_its_latest_held_out_loss(tmp_path):
+    config, run, again = str(CONFIGS['clip_digits']), tmp_path / 'run', tmp_path / 'again'
+    options = ['--cfg-options', 'train_cfg.max_epochs=2', 'train_cfg.val_interval=1']
+    assert main(['train', config, '--work-dir', str(run), *options]) == 0
+    assert float(re.findall(r'held_out/accuracy: (\S+)', log_in(run))[-1]) > 70
+    assert main(['test', config, checkpoint(run), '--work-dir', str(again)]) == 0
+    assert held_out_loss(run) == held_out_loss(again)
 
 
-def test_zero_config_trains_on_two_ranks(tmp_path):
-    # MMEngine gathers scores through a folder in the working directory, unless told otherwise.
-    collect = f'val_evaluator.collect_dir={tmp_path / "scores"}'
-    arguments = short_run('dcn_digits_zero', tmp_path, collect)
-    statuses, output = run_ranks(2, ROOT / 'tools/train.py', '--launcher', 'pytorch', *arguments)
+def test_each_digit_model_trains_on_two_ranks(trained, tmp_path):
+    names = ['dcn_digits_zero', 'clip_digits_lamb', 'mar_digits', 'mar_digits_harmon']
+    names += ['vit_pretrain_digits', *STARTS_FROM]
+    runs = []
+    for name in names:
+        # MMEngine gathers scores through a folder in the working directory, unless told otherwise.
+        options = [f'val_evaluator.collect_dir={tmp_path / name / "scores"}']
+        if name in STARTS_FROM:
+            options += [f'model.pretrained={checkpoint(trained(STARTS_FROM[name]))}']
+        runs.append(['train', '--launcher', 'pytorch', *short_run(name, tmp_path / name, *options)])
+    script = (
+        'import torch.distributed as dist; from mmoptim_ext.cli import main;'
+        f'dist.init_process_group("gloo"); assert not any(map(main, {runs!r})); dist.barrier()'
+    )
+    statuses, output = run_ranks(2, '-c', script)
     assert statuses == [0, 0], output[-3000:]
-    saved = load_checkpoint(checkpoint(tmp_path))
-    assert len(saved['optimizer']['state']) == len(saved['state_dict'])
+    assert all(0 < held_out_loss(tmp_path / name) < 10 for name in names)
+    sharded = load_checkpoint(checkpoint(tmp_path / 'dcn_digits_zero'))
+    assert len(sharded['optimizer']['state']) == len(sharded['state_dict'])
 
 
 def test_sweep_reports_each_setting_and_repeats_no_run(tiny_dinov2, tmp_path, monkeypatch, capsys):

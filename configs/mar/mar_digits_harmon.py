@@ -48,5 +48,5 @@ default_hooks = dict(
     checkpoint=dict(type=CheckpointHook, by_epoch=False, interval=250, max_keep_ckpts=2),
 )
 custom_hooks = [dict(type=ExampleSampleHook)]
-log_processor = dict(by_epoch=False)
+log_processor = dict(by_epoch=False, mean_pattern='^(loss|time|data_time|grad_norm)$')
 randomness = dict(seed=0)
