@@ -118,7 +118,10 @@ def save(tmp_path):
 
 
 @pytest.fixture
-def run(save, capfd):
+def run(save, capfd, monkeypatch):
+    monkeypatch.setenv('COLUMNS', '160')
+    monkeypatch.delenv('FORCE_COLOR', raising=False)
+
     def run(cfg, *flags, status=0):
         capfd.readouterr()
         assert main(['explain', *map(save, (cfg, *flags))]) == status

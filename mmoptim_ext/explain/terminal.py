@@ -103,7 +103,8 @@ def _groups_table(console: Console, part: Part) -> Table:
 
 
 def show_groups(console: Console, explanation: Explanation) -> None:
-    console.print(Text.assemble((explanation.path, 'bold'), '  ', explanation.constructor))
+    title = Text.assemble((explanation.path, 'bold'), '  ', explanation.constructor)
+    console.print(title, soft_wrap=True)
     for part in explanation.parts:
         console.print(headline(part))
         console.print(totals(part.plan), end='\n\n', style='dim')
