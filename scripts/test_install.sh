@@ -64,7 +64,7 @@ for kind; do
     case $kind in
         wheel) source=file://$(echo "$work"/dist/*.whl) ;;
         sdist) source=file://$(echo "$work"/dist/*.tar.gz) ;;
-        git) source=git+file://$root ;;
+        git) source=git+file://localhost$root ;;  # after "name @", pip 23 wants a host
         *) fail "Choose from wheel, sdist and git, not $kind." ;;
     esac
     (check "$kind" "$source")
