@@ -10,6 +10,8 @@ from typing import Any
 # YAML 1.1 wants a dot in a float, so it loads `1e-4` as a string.
 _SCIENTIFIC = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+')
 
+_DECIMAL = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?')
+
 
 class ConfigError(ValueError):
     """A mistake in a config, or a checkpoint that does not fit it."""
@@ -61,9 +63,14 @@ def read_numbers(value: Any) -> Any:
     return value
 
 
+def _unquoted(value: Any) -> Any:
+    """Where only a number will do, `'0.05'` is one too."""
+    return float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()) else value
+
+
 def number(key: str, value: Any, *, at_most: float = math.inf, positive: bool = False) -> float:
     """Return `value` as a finite float in [0, at_most], or (0, at_most] if `positive`."""
-    value = read_numbers(value)
+    value = _unquoted(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         value = float(value)
         if math.isfinite(value) and 0 <= value <= at_most and (value > 0 or not positive):
@@ -76,7 +83,7 @@ def number(key: str, value: Any, *, at_most: float = math.inf, positive: bool = 
 
 def count(key: str, value: Any, *, at_least: int = 0) -> int:
     """Return `value` as an int; `1e3` counts."""
-    value = read_numbers(value)
+    value = _unquoted(value)
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_real and float(value).is_integer() and value >= at_least:
         return int(value)

@@ -121,7 +121,8 @@ def test_a_mistake_is_one_message_and_status_2(tmp_path, capsys, overrides, mess
         (b'a = 1\nmodel = undefined\n', "confg.py:2: NameError: name 'undefined'"),
         (b"_base_ = 'absent.py'\n", 'absent.py'),
         ('model = {}'.encode('utf-16'), 'UTF-8'),
-        (b'', "no 'model'"),
+        (b'', 'is empty'),
+        (b'a = 1', "no 'model'"),
     ],
 )
 def test_a_missing_or_broken_file_is_one_message(tmp_path, capsys, text, message):
@@ -151,6 +152,13 @@ def test_configs_work_as_people_save_them(tmp_path, suffix):
         (folder / f'{name}.{suffix}').write_text(text, encoding='utf-8-sig', newline='\r\n')
     assert main(['train', str(folder / f'top.{suffix}')]) == 0
     assert {group['lr'] for group in groups_in(folder / 'run/epoch_1.pth')} == {1e-4, 1e-3}
+
+
+def test_numbers_in_quotes_are_numbers(tmp_path):
+    optimizer = dict(type='AdamW', lr='0.5', weight_decay='0.1')
+    wrapper = optim('Grouped', optimizer, rules=[dict(match='head', lr_mult='2')])
+    assert main(['train', write_config(tmp_path / 'c.py', optim_wrapper=wrapper, **SHORT)]) == 0
+    assert [group['lr'] for group in groups_in(tmp_path / 'run/epoch_1.pth')] == [0.5, 1]
 
 
 def test_resume_with_nothing_to_resume_says_so_and_keeps_load_from(tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 import builtins
 import contextlib
+import json
 import os
 import sys
 import traceback
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import yaml
 from mmengine.config import Config, DictAction
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 
@@ -60,8 +62,10 @@ def _skipping_byte_order_marks() -> Iterator[None]:
 def _read(path: str) -> Config:
     file = Path(path).expanduser()
     if not file.is_file():
-        beside = [str(other) for other in file.parent.glob('*.*')]
+        beside = [str(other) for other in file.parent.glob('*.*') if other.is_file()]
         raise ConfigError(f'There is no config file {path}.{suggest(path, beside)}')
+    if not file.stat().st_size:
+        raise ConfigError(f'{path} is empty.')
     if os.getcwd() not in sys.path:  # for custom_imports; an installed command does not add it
         sys.path.append(os.getcwd())
     try:
@@ -74,6 +78,8 @@ def _read(path: str) -> Config:
         reason = describe(error)
         if isinstance(error, SyntaxError) and error.lineno:
             reason = f'line {error.lineno}: {error.msg}: {(error.text or "").strip()}'
+        elif isinstance(error, json.JSONDecodeError | yaml.YAMLError):
+            reason = ' '.join(str(error).split())
         elif lines and not isinstance(error, ImportError):
             reason = f'{lines[-1].filename}:{lines[-1].lineno}: {type(error).__name__}: {error}'
         raise ConfigError(f'Cannot read {path}: {reason}') from error

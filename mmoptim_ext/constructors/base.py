@@ -185,7 +185,8 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         if self._members:
             return self._build_members(model)
         plan = self.plan(model)
-        resolved = {} if self.base_wd is None else {'weight_decay': self.base_wd}
+        values = dict(lr=self.base_lr, weight_decay=self.base_wd)
+        resolved = {key: value for key, value in values.items() if value is not None}
         optimizer = OptimizerSpec(self.optimizer_cfg).build(plan.param_groups(), **resolved)
         speed_up(optimizer)
         # OptimWrapper pops keys from its `clip_grad`, so it gets a copy.

@@ -148,10 +148,15 @@ class SafeResumeHook(Hook):
             return
         loader = runner.train_dataloader
         if isinstance(runner.train_loop, IterBasedTrainLoop):
+            batches = runner.train_loop.dataloader_iterator
+
+            def restore(_: Any) -> None:
+                # onedl-mmengine starts its iterator late, and starting one draws a seed.
+                getattr(batches, '_ensure_iterator', lambda: None)()
+                random_state.restore(states[rank])
+
             # The loop first skips the batches that it has seen, and then calls model.train().
-            before_first_use(
-                runner.model, lambda _: random_state.restore(states[rank]), methods=('train',)
-            )
+            before_first_use(runner.model, restore, methods=('train',))
             return
         if getattr(loader, 'persistent_workers', False):
             iter(loader)  # starting the workers draws a seed, which the unbroken run did long ago
