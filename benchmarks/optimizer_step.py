@@ -1,9 +1,9 @@
 """Time optimizer steps, whole updates and whole iterations on the CPU, and print Markdown tables.
 
-    pip install --no-deps timm      # for its Lamb; without it that column is left out
-    python benchmarks/optimizer_step.py --chart docs/images/optimizer_step.png
+    scripts/benchmark.sh --chart docs/images/optimizer_step.png
 
-The full run takes about 6 minutes on 2 cores, and 8 GB of memory.
+That script fetches timm, for its Lamb; without it that column is left out. The full run takes
+about 12 minutes on 2 cores, and 10 GB of memory.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument('--models', nargs='+', choices=MODELS, default=list(MODELS))
-    parser.add_argument('--seconds', type=float, default=15, help='spent on the steps of a model')
+    parser.add_argument('--seconds', type=float, default=40, help='spent on the steps of a model')
     parser.add_argument('--no-costs', action='store_true', help='skip build time and memory')
     parser.add_argument('--chart', type=Path, help='where to save the chart')
     args = parser.parse_args()

@@ -290,6 +290,7 @@ def test_state_of_the_wrong_shape_is_an_error():
         optimizer.step()
 
 
+@needs_kernels  # and on torch 2.1, one torch.compile takes the hooks off every optimizer
 @adamw_and_sgd
 def test_hooks_closures_and_schedulers_run_once_a_step(case):
     params, calls = make_params(), []

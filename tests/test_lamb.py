@@ -162,6 +162,16 @@ def test_any_strides_will_do(path):
     assert_follows(Formula, {}, 6, relay)
 
 
+def test_a_layout_that_changes_after_steady_steps_is_noticed(path):
+    def relay(step, params):
+        if step == 3:
+            params[6].grad = params[6].grad.t().contiguous().t()
+        if step == 6:
+            params[5].data = params[5].data.t().contiguous().t()
+
+    assert_follows(Formula, {}, 8, relay)
+
+
 @pytest.mark.parametrize(
     ('dtype', 'atol'), [(torch.bfloat16, 4e-3), (torch.float16, 5e-4), (torch.float64, 1e-12)]
 )

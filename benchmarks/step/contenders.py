@@ -5,14 +5,17 @@ import importlib
 import importlib.util
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.optim import CosineAnnealingLR, DefaultOptimWrapperConstructor, OptimWrapper
 from mmengine.registry import OPTIMIZERS
-from torch import nn
+from torch import Tensor, nn
 
 from mmoptim_ext import GroupedOptimWrapperConstructor, WarmupAnnealingLR
+from mmoptim_ext.optimizers import fused
 
 OPTIONS: dict[str, dict[str, Any]] = {
     'AdamW': dict(type='AdamW', lr=1e-5, weight_decay=0.05),
@@ -72,6 +75,21 @@ def _merged_groups(model: nn.Module, layer_decay: bool) -> list[dict]:
     """Return one group for each pair of lr and decay, as a careful user would write them."""
     plan = _constructor(model, dict(optimizer=OPTIONS['AdamW']), layer_decay).plan(model)
     return [{k: g[k] for k in ('params', 'lr', 'weight_decay')} for g in plan.param_groups()]
+
+
+def bare_kernel(optimizer: str, weights: list[Tensor], grads: list[Tensor]) -> Callable[[], None]:
+    """Return one call of torch's fused kernel, with no optimizer around it."""
+    options = OPTIONS[optimizer] | dict(betas=(0.9, 0.999), eps=1e-8, dampening=0, maximize=False)
+
+    def moments() -> list[Tensor]:
+        return [torch.zeros_like(weight) for weight in weights]
+
+    if optimizer == 'SGD':
+        return functools.partial(fused.sgd, options, weights, grads, moments())
+    steps = [torch.tensor(10.0)] * len(weights)
+    return functools.partial(
+        fused.adam, options, steps, weights, grads, moments(), moments(), decoupled=True
+    )
 
 
 def scheduler(name: str, wrapper: Any) -> Any:

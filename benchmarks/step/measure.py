@@ -58,10 +58,13 @@ def give_gradients(model: nn.Module) -> None:
 def time_steps(
     model: nn.Module, wrappers: Mapping[tuple[str, str], Any], seconds: float
 ) -> Timings:
-    """Time `optimizer.step()`, and one `add_` over as many elements, which gives the floor."""
+    """Time `optimizer.step()` beside two limits: the bare kernel, and the floor from an `add_`."""
     give_gradients(model)
     elements = sum(param.numel() for param in model.parameters())
     tasks: dict[Any, Any] = {key: wrapper.optimizer.step for key, wrapper in wrappers.items()}
+    weights, grads = map(list, zip(*((p.detach(), p.grad) for p in model.parameters())))
+    for optimizer in {optimizer for optimizer, _ in wrappers} - {'LAMB'}:
+        tasks[optimizer, 'kernel'] = contenders.bare_kernel(optimizer, weights, grads)
     tasks['add'] = partial(torch.ones(elements).add_, torch.ones(elements))
     found = race(tasks, seconds)
     add = found.pop('add')

@@ -4,19 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
-
-from mmoptim_ext.optimizers import fused
+from torch import nn
 
 from . import contenders, measure
 
-_OPTIONS = dict(lr=1e-5, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.05)
-
-
-def _kernel(weights: list[Tensor], grads: list[Tensor]) -> Callable[[], None]:
-    moments = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
-    steps = [torch.tensor(10.0)] * len(weights)
-    return partial(fused.adam, _OPTIONS, steps, weights, grads, *moments, decoupled=True)
+_kernel = partial(contenders.bare_kernel, 'AdamW')
 
 
 def _on_one_thread(task: Callable[[], None]) -> None:

@@ -21,7 +21,7 @@ RATIOS = {
         ('ours / merged', 'ours', 'merged fused'),
         ('ours / floor', 'ours', 'floor'),
     ],
-    'SGD': [('stock / ours', 'stock', 'ours')],
+    'SGD': [('stock / ours', 'stock', 'ours'), ('stock / kernel', 'stock', 'kernel')],
     'LAMB': [('timm / ours', 'timm', 'ours'), ('ours / merged fused AdamW', 'ours', 'AdamW')],
     'update': [('stock / ours', 'stock', 'ours')],
     'iteration': [('stock / ours', 'stock', 'ours')],
@@ -63,7 +63,7 @@ def draw(results: Mapping[str, Timings], path: Path, caption: str) -> None:
     panels = figure.subplots(1, len(kinds), sharey=True)
     for axes, kind in zip(panels, kinds):
         for row, timings in enumerate(results.values()):
-            found = {name: t.median for name, t in timings[kind].items() if name != 'floor'}
+            found = {name: t.median for name, t in timings[kind].items() if name in COLOURS}
             baseline = next(iter(found.values()))
             for place, (name, median) in enumerate(found.items()):
                 y = row + 0.2 * (place - (len(found) - 1) / 2)

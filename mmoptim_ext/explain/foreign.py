@@ -89,7 +89,8 @@ def add_reasons(parts: list[Part], model: nn.Module, cfg: WatchedKeys, author: s
         option_names = {name for part in parts for name in part.defaults}
         for tensor, effect in StockRule(used, option_names).effects(context):
             by_param.setdefault(id(tensor.param), []).append(effect)
-    matched, credited = {}, set()
+    matched: dict[str, None] = {}
+    credited: set[str] = set()
     for part in parts:
         for entry in part.plan.entries:
             stock = by_param.get(id(entry.tensor.param), [])

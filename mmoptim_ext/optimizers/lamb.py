@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..checks import ConfigError, flag, number
 from ..registry import register
 from . import lamb_update, shards
 from .lamb_update import Scratch, Settings, Slot
-from .layouts import PLAIN_TYPES
+from .layouts import PLAIN_TYPES, snapshot
 
 __all__ = ['FastLamb']
 
@@ -68,7 +69,12 @@ class FastLamb(Optimizer):
         }
         super().__init__(params, _checked(defaults))
         self.shard_groups: dict[Tensor, Any] = {}
+        self._clear_caches()
+
+    def _clear_caches(self) -> None:
         self._scratch = Scratch()
+        self._kinds: list[tuple | None] = []
+        self._same_layouts: Callable[..., bool] | None = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         param_group.update(_checked(self.defaults | param_group))
@@ -77,7 +83,7 @@ class FastLamb(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).setdefault('shard_groups', {})
-        self._scratch = Scratch()
+        self._clear_caches()
         for group in self.param_groups:  # timm's groups lack some options, and hold the count
             for key, value in self.defaults.items():
                 group.setdefault(key, value)
@@ -112,58 +118,73 @@ class FastLamb(Optimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        # The learning rate is no part of the key, so layer decay does not break up batches.
-        alike: dict[tuple, list] = defaultdict(list)
+        whole: list[tuple[list[Tensor], dict]] = []
         split: dict[tuple, list] = defaultdict(list)
-        plain = []
         for group in self.param_groups:
-            options, lr = _options(group), float(group['lr'])
+            whole.append((params := [], group))
             for param in group['params']:
-                holders = shards.holders(param, self.shard_groups)
-                if holders:  # even with no gradient here: the other processes may have one
-                    split[holders].append((param, group))
+                if holders := shards.holders(param, self.shard_groups):
+                    split[holders].append((param, group))  # other processes may have a gradient
                 elif param.grad is not None:
-                    slot, step = self._begin(param, group)
-                    key = (options, step, slot[0].shape, param.dtype, param.device)
-                    if all(map(Tensor.is_contiguous, slot)) and type(slot[0]) in PLAIN_TYPES:
-                        alike[key].append((slot, lr))
-                    else:
-                        plain.append((slot, Settings(*options, step), lr))
-
-        for (options, step, *_), members in alike.items():
-            slots, lrs = zip(*members)
-            settings = Settings._make((*options, step))
-            if lamb_update.can_batch(slots[0][0]):
-                lamb_update.update_alike(slots, lrs, settings, self._scratch)
-            else:
-                plain += [(slot, settings, lr) for slot, lr in members]
-        if plain or split:
-            self._scratch.trim()
-        for slot, settings, lr in plain:
-            lamb_update.update(Slot(*slot), settings, lr)
+                    params.append(param)
+        self._step_whole(whole)
         for holders, members in split.items():
             self._step_shards(members, holders)
         return loss
 
-    def _begin(self, param: Tensor, group: dict[str, Any]) -> tuple[tuple[Tensor, ...], float]:
-        """Count a step; return this process's tensors, and the step for bias correction."""
+    def _step_whole(self, groups: list[tuple[list[Tensor], dict]]) -> None:
+        """Update the tensors that lie in this process alone, in batches where they are alike."""
+        sorted_out = self._sort([param for params, _ in groups for param in params])
+        # The learning rate is no part of the key, so layer decay does not break up batches.
+        alike: dict[tuple, list] = defaultdict(list)
+        for params, group in groups:
+            options, lr = _options(group), float(group['lr'])
+            for state, slot, kind in islice(sorted_out, len(params)):
+                alike[options, _count_step(state, group), kind].append((slot, lr))
+
+        for (options, step, kind), members in alike.items():
+            settings = Settings._make((*options, step))
+            if kind is not None:
+                slots, lrs = zip(*members)
+                lamb_update.update_alike(slots, lrs, settings, self._scratch)
+                continue
+            self._scratch.trim()
+            for slot, lr in members:
+                lamb_update.update(Slot(*slot), settings, lr)
+
+    def _sort(self, params: list[Tensor]) -> Iterator[tuple[dict, tuple, tuple | None]]:
+        """Yield each tensor's state, its slot, and the kind of batch that it fits, if any.
+
+        The checks cost as much as the step of a small tensor, so they wait for a layout to change.
+        """
+        states = [self.state[param] for param in params]
+        slots: list[tuple] = [
+            (param, param.grad, state.get('exp_avg'), state.get('exp_avg_sq'))
+            for param, state in zip(params, states)
+        ]
+        if not (self._same_layouts and self._same_layouts(*chain(*slots))):
+            slots = [self._slot(param) for param in params]
+            self._kinds = [lamb_update.batch_kind(slot) for slot in slots]
+            has_views = any(slot[0] is not param for slot, param in zip(slots, params))
+            self._same_layouts = None if has_views else snapshot([*chain(*slots)])
+        return zip(states, slots, self._kinds)
+
+    def _slot(self, param: Tensor) -> tuple[Tensor, ...]:
+        """Start or check the state of `param`, and return this process's part of its tensors."""
         grad: Any = param.grad
         if grad.layout is not torch.strided or param.is_complex():
             raise ConfigError('FastLamb supports neither sparse gradients nor complex weights.')
         state, dtype = self.state[param], _moment_dtype(param)
-        shape, device = param.shape, param.device
         if not state:
             state.update({key: torch.zeros_like(param, dtype=dtype) for key in _MOMENTS}, step=0)
         for key in _MOMENTS:
-            moment = state[key]
-            if moment.shape != shape:
+            if state[key].shape != param.shape:
                 raise ConfigError(
-                    f'{key} has shape {tuple(moment.shape)} and its parameter {tuple(shape)}: '
-                    'the optimizer state is from another model.'
+                    f'{key} has shape {tuple(state[key].shape)} and its parameter '
+                    f'{tuple(param.shape)}: the optimizer state is from another model.'
                 )
-            if moment.dtype is not dtype or moment.device != device:  # the model was moved
-                state[key] = moment.to(device, dtype)
-        state['step'] = step = int(state['step']) + 1
+            if state[key].dtype is not dtype or state[key].device != param.device:  # it has moved
+                state[key] = state[key].to(param.device, dtype)
 
         slot: tuple[Tensor, ...] = (param, grad, state['exp_avg'], state['exp_avg_sq'])
         if type(param) not in PLAIN_TYPES:
@@ -171,21 +192,28 @@ class FastLamb(Optimizer):
         if not slot[0].is_contiguous():  # in memory order, channels-last is contiguous too
             order = sorted(range(param.ndim), key=slot[0].stride, reverse=True)
             slot = tuple(tensor.permute(order) for tensor in slot)
-        return slot, step if group['bias_correction'] else math.inf
+        return slot
 
     def _step_shards(self, members: list[tuple[Tensor, dict]], holders: tuple) -> None:
         """Update tensors that are split over `holders`, with one reduction for all their norms."""
+        self._scratch.trim()
         squares = torch.zeros(len(members), 2, dtype=torch.float64, device=members[0][0].device)
         begun = []
         for row, (param, group) in enumerate(members):
             if param.grad is not None:
-                tensors, step = self._begin(param, group)
-                slot, settings = Slot(*tensors), Settings(*_options(group), step)
+                slot = Slot(*self._slot(param))
+                settings = Settings(*_options(group), _count_step(self.state[param], group))
                 squares[row] = lamb_update.advance(slot, settings)
                 begun.append((row, slot, settings, float(group['lr'])))
         squares = shards.add_up(squares, holders)
         for row, slot, settings, lr in begun:
             lamb_update.apply(slot, settings, lr, squares[row].to(slot.exp_avg))
+
+
+def _count_step(state: dict[str, Any], group: dict[str, Any]) -> float:
+    """Count a step, and return the one that bias correction goes by."""
+    state['step'] = step = int(state['step']) + 1
+    return step if group['bias_correction'] else math.inf
 
 
 def _moment_dtype(param: Tensor) -> torch.dtype:

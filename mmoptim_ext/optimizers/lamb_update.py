@@ -9,12 +9,22 @@ import torch
 from torch import Tensor
 
 from . import fused
+from .layouts import PLAIN_TYPES
 
-__all__ = ['Scratch', 'Settings', 'Slot', 'advance', 'apply', 'can_batch', 'update', 'update_alike']
+__all__ = [
+    'Scratch',
+    'Settings',
+    'Slot',
+    'advance',
+    'apply',
+    'batch_kind',
+    'update',
+    'update_alike',
+]
 
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19
-_CPU_ALONE = 2**16  # a tensor this large gains nothing from company
+_CPU_ALONE = 2**15  # a tensor this large gains nothing from company
 _MAX_BATCH = 2**21  # 8 MB in float32, and no path holds more than four such temporaries
 
 
@@ -120,11 +130,15 @@ def _pieces(slot: Slot) -> Iterator[Slot]:
 # The fast path: contiguous tensors of one shape, stacked so that most operations run once a batch.
 
 
-def can_batch(weight: Tensor) -> bool:
-    """Say whether `update_alike` takes tensors like this one."""
+def batch_kind(slot: Sequence[Tensor]) -> tuple | None:
+    """Return what the slots of one `update_alike` must share, or None if it cannot take this."""
+    weight = slot[0]
+    if type(weight) not in PLAIN_TYPES or not all(map(Tensor.is_contiguous, slot)):
+        return None
     if weight.element_size() < 4 and weight.numel() > _MAX_BATCH:
-        return False  # the float32 copies would be several times the size of the tensor
-    return weight.numel() > 0 and _kernel_works(weight.device, weight.dtype)
+        return None  # the float32 copies would be several times the size of the tensor
+    fits = weight.numel() > 0 and _kernel_works(weight.device, weight.dtype)
+    return (weight.shape, weight.dtype, weight.device) if fits else None
 
 
 class Scratch:
@@ -162,8 +176,7 @@ def update_alike(
     weight = slots[0][0]
     step = weight.new_full((), settings.step, dtype=torch.float32)
     if weight.is_cpu and weight.numel() >= _CPU_ALONE and weight.element_size() >= 4:
-        for slot, lr in zip(slots, lrs):
-            _update_alone(slot, lr, settings, step, scratch)
+        _update_in_turn(slots, lrs, settings, step, scratch)
         return
     size = max(1, _batch_size(weight) // weight.numel())
     for start in range(0, len(slots), size):
@@ -199,22 +212,27 @@ def _update_batch(
     fused.subtract(weights, updates)
 
 
-def _update_alone(
-    slot: Sequence[Tensor], lr: float, settings: Settings, step: Tensor, scratch: Scratch
+def _update_in_turn(
+    slots: Sequence[Sequence[Tensor]],
+    lrs: Sequence[float],
+    settings: Settings,
+    step: Tensor,
+    scratch: Scratch,
 ) -> None:
-    """Update one large tensor on a CPU, where reading a number back costs nothing.
+    """Update large tensors one by one on a CPU, where reading a number back costs nothing.
 
     Each operation splits the tensor between the threads in the same way, so after the first, each
     core finds its part in its own cache. A batch is split now by rows and now by columns.
     """
-    weight, grad, exp_avg, exp_avg_sq = slot
-    _, (update,) = scratch.take(1, weight)
-    flat = update.copy_(weight).view(-1)
-    weight_norm = math.sqrt(flat.dot(flat))  # unlike a norm, this uses all threads
-    _turn_into_updates(settings, step, [update], [grad], [exp_avg], [exp_avg_sq])
-    if settings.adapt and weight_norm > 0 and (update_norm := math.sqrt(flat.dot(flat))) > 0:
-        lr *= min(weight_norm, settings.max_weight_norm or math.inf) / update_norm
-    weight.add_(update, alpha=-lr)
+    _, (update,) = scratch.take(1, slots[0][0])
+    flat, cap = update.view(-1), settings.max_weight_norm or math.inf
+    for (weight, grad, exp_avg, exp_avg_sq), lr in zip(slots, lrs):
+        update.copy_(weight)
+        weight_norm = math.sqrt(flat.dot(flat))  # unlike a norm, this uses all threads
+        _turn_into_updates(settings, step, [update], [grad], [exp_avg], [exp_avg_sq])
+        if settings.adapt and weight_norm > 0 and (update_norm := math.sqrt(flat.dot(flat))) > 0:
+            lr *= min(weight_norm, cap) / update_norm
+        weight.add_(update, alpha=-lr)
 
 
 def _turn_into_updates(settings: Settings, step: Tensor, *columns: Sequence[Tensor]) -> None:
