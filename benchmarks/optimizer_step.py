@@ -3,26 +3,42 @@
     scripts/benchmark.sh --chart docs/images/optimizer_step.png
 
 That script fetches timm, for its Lamb; without it that column is left out. The full run takes
-about 12 minutes on 2 cores, and 10 GB of memory.
+about 15 minutes on 2 cores, and 9 GB of memory.
 """
 
 import argparse
+import multiprocessing
 import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine.logging import MMLogger
 from step import measure, overhead, report
 from step.models import MODELS, Stack
 
+TENFOLD = 'deep x 10'
+
+
+def in_new_process(task: Callable, name: str, *args: Any) -> Any:
+    """Stock steps allocate, so their speed depends on what earlier models have left in the heap."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context('spawn')) as pool:
+        return pool.submit(_on_model, task, name, *args).result()
+
+
+def _on_model(task: Callable, name: str, *args: Any) -> Any:
+    MMLogger.get_instance('benchmark', log_level='ERROR')
+    torch.manual_seed(0)
+    return task(Stack(64, 960) if name == TENFOLD else MODELS[name](), *args)
+
 
 def cost_table(names: list[str], seconds: float) -> str:
-    models = {name: MODELS[name] for name in names}
-    if 'deep' in models:
-        models['deep x 10'] = lambda: Stack(64, 960)
     rows = []
-    for case, make in models.items():
-        for (optimizer, name), (build, peak, step) in measure.costs(make(), seconds).items():
+    for case in names + [TENFOLD] * ('deep' in names):
+        costs = in_new_process(measure.costs, case, seconds)
+        for (optimizer, name), (build, peak, step) in costs.items():
             cells = f'{build:.2f}', f'{peak:.0f}', report.milliseconds(step)
             rows.append([case, f'{optimizer}, {name}', *cells])
     heads = ['model', 'optimizer', 'build, s', 'peak memory, MB', 'step, ms']
@@ -43,14 +59,11 @@ def main() -> None:
     if args.chart and not args.chart.parent.is_dir():
         parser.error(f'--chart: there is no folder {args.chart.parent}')
 
-    MMLogger.get_instance('benchmark', log_level='ERROR')
-    torch.manual_seed(0)
     results = {}
     for name in args.models:
-        model = MODELS[name]()
         for case, layer_decay in ((name, False), (f'{name}, layer decay', True)):
             print(f'Timing {case}', file=sys.stderr)
-            results[case] = measure.time_all(model, layer_decay, args.seconds)
+            results[case] = in_new_process(measure.time_all, name, layer_decay, args.seconds)
 
     caption = f'torch {torch.__version__}, {torch.get_num_threads()} CPU threads, float32, medians'
     print(caption, *(report.timing_table(kind, results) for kind in report.TITLES), sep='\n')
@@ -58,7 +71,7 @@ def main() -> None:
     if args.chart:
         report.draw(results, args.chart, caption)
     if 'deep' in args.models:
-        variants = overhead.time_variants(MODELS['deep'](), args.seconds / 4)
+        variants = in_new_process(overhead.time_variants, 'deep', args.seconds / 4)
         rows = ([name, report.milliseconds(timing)] for name, timing in variants.items())
         print(report.table('Overhead on the deep stack', ['AdamW step', 'ms'], rows))
     if not args.no_costs:

@@ -18,6 +18,7 @@ from .hooks.monitor import OptimMonitorHook
 from .hooks.resume import SafeResumeHook
 from .hooks.zero import ZeroCheckpointHook
 from .optimizers.autocast import AutocastOptimWrapper
+from .optimizers.kernels import speed_up
 from .optimizers.lamb import FastLamb
 from .optimizers.zero import ZeroShardedOptimizer
 from .schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
@@ -46,4 +47,5 @@ __all__ = [
     'load_checkpoint',
     'param_groups',
     'registry',
+    'speed_up',
 ]

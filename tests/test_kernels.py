@@ -357,16 +357,25 @@ def test_constructors_turn_the_kernel_on(fused_tensors):
 )
 @pytest.mark.parametrize('dtype', [torch.float32, torch.float64])
 def test_clipping_matches_torch(options, dtype):
-    results = []
+    results, sizes = [], (5000, 40_000)
     for clip in (clipping.clip_grad_norm_, nn.utils.clip_grad_norm_):
-        params = make_params(dtype) + [nn.Parameter(torch.zeros(5000, dtype=dtype))]
+        params = make_params(dtype) + [nn.Parameter(torch.zeros(n, dtype=dtype)) for n in sizes]
         if 'norm_type' in options:
             del params[2]  # an empty tensor has no maximum
         for param in params[1:]:
             param.grad = torch.randn_like(param)
-        params[-2].grad = params[-2].grad.contiguous(memory_format=torch.channels_last)
+        params[-3].grad = params[-3].grad.contiguous(memory_format=torch.channels_last)
         results.append([clip(iter(params), **options), [param.grad for param in params]])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize('kernel', ['norms', 'scale'])
+def test_clipping_needs_no_private_kernel(kernel, monkeypatch):
+    monkeypatch.delattr(fused, kernel)
+    param = nn.Parameter(torch.zeros(2))
+    param.grad = torch.tensor([3.0, 4.0])
+    assert clipping.clip_grad_norm_([param], max_norm=1) == 5
+    assert param.grad.tolist() == pytest.approx([0.6, 0.8])
 
 
 def test_a_wrapper_clips_by_our_function_and_still_reports_overflow():

@@ -97,9 +97,9 @@ def time_all(model: nn.Module, layer_decay: bool, seconds: float) -> Timings:
         schedulers[name].step()
 
     updates = {name: partial(update, name) for name in adamw}
-    timings['update'] = race(updates, seconds / 3, partial(give_gradients, model))
+    timings['update'] = race(updates, seconds / 2, partial(give_gradients, model))
     iterations = {name: partial(iteration, name) for name in ('stock', 'ours')}
-    timings['iteration'] = race(iterations, seconds / 3)
+    timings['iteration'] = race(iterations, seconds / 2)
     return timings
 
 

@@ -15,8 +15,6 @@ from ..checks import ConfigError, flag, number, read_numbers, unknown
 from ..registry import register
 from ..wrappers import warn
 
-__all__ = ['AutocastOptimWrapper']
-
 _DTYPES = {name: getattr(torch, name) for name in ('bfloat16', 'float16', 'float32', 'float64')}
 
 

@@ -11,17 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = [
-    'DEVICE_TYPES',
-    'REFUSALS',
-    'adagrad',
-    'adam',
-    'agree',
-    'scale',
-    'sgd',
-    'subtract',
-]
-
 DEVICE_TYPES = ('cpu', 'cuda')
 REFUSALS = (AttributeError, RuntimeError, TypeError)  # no such kernel, device or signature
 
@@ -39,6 +28,11 @@ def agree(ours: Tensors, theirs: Tensors) -> bool:
 def subtract(tensors: Tensors, others: Tensors) -> None:
     """Subtract in place, pair by pair."""
     torch._foreach_sub_(tuple(tensors), tuple(others))
+
+
+def norms(tensors: Tensors) -> Tensors:
+    """Return the 2-norm of each tensor."""
+    return torch._foreach_norm(tuple(tensors))
 
 
 def scale(tensors: Tensors, factor: Tensor) -> None:

@@ -13,8 +13,6 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from . import fused, layouts
 
-__all__ = ['CLASSES', 'FusedStep', 'kernel_works']
-
 Group = dict[str, Any]
 Keys = tuple[str, ...]
 

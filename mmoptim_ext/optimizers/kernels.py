@@ -16,8 +16,6 @@ from torch.optim import Optimizer
 from .fused_step import CLASSES, FusedStep, Group, kernel_works
 from .layouts import PLAIN_TYPES
 
-__all__ = ['speed_up']
-
 
 def speed_up(optimizer: Optimizer) -> None:
     """Turn on fused kernels in a freshly built Adam, AdamW, SGD or Adagrad.

@@ -17,8 +17,6 @@ from . import lamb_update, shards
 from .lamb_update import Scratch, Settings, Slot
 from .layouts import PLAIN_TYPES, snapshot
 
-__all__ = ['FastLamb']
-
 _MOMENTS = ('exp_avg', 'exp_avg_sq')
 
 

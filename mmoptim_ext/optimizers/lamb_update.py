@@ -11,17 +11,6 @@ from torch import Tensor
 from . import fused
 from .layouts import PLAIN_TYPES
 
-__all__ = [
-    'Scratch',
-    'Settings',
-    'Slot',
-    'advance',
-    'apply',
-    'batch_kind',
-    'update',
-    'update_alike',
-]
-
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19
 _CPU_ALONE = 2**15  # a tensor this large gains nothing from company

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ['PLAIN_TYPES', 'alike', 'snapshot']
-
 PLAIN_TYPES = (torch.nn.Parameter, Tensor)  # a subclass may not own the memory that it shows
 
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)

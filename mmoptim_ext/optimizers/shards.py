@@ -7,8 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-__all__ = ['add_up', 'holders', 'local']
-
 
 def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:
     """Return the process groups over which `param` is split; none if it is whole.

@@ -15,15 +15,8 @@ from .kinds import kind_of_state, mismatch
 from .replay import iterate
 
 _PROGRESS = {'last_step', '_global_step', '_last_value', 'verbose', 'base_values', 'min_values'}
-_PROGRESS |= {
-    'best',
-    'num_bad_epochs',
-    'cooldown_counter',
-    'rule_worse',
-    'step',
-    'settings',
-    'version',
-}
+_PROGRESS |= {'best', 'num_bad_epochs', 'cooldown_counter', 'rule_worse'}  # ReduceOnPlateau's
+_PROGRESS |= {'step', 'settings', 'version'}  # ours
 
 
 def _changes(saved: Mapping[str, Any], fresh: Mapping[str, Any]) -> list[str]:
