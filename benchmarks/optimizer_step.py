@@ -3,7 +3,7 @@
     scripts/benchmark.sh --chart docs/images/optimizer_step.png
 
 That script fetches timm, for its Lamb; without it that column is left out. The full run takes
-about 15 minutes on 2 cores, and 9 GB of memory.
+about 17 minutes on 2 cores, and 9 GB of memory.
 """
 
 import argparse

@@ -116,6 +116,7 @@ def peak_megabytes(task: Callable[[], Any]) -> float:
 def costs(model: nn.Module, seconds: float) -> dict[tuple[str, str], tuple[float, float, Timing]]:
     """Return the seconds to build, the peak megabytes and the step time of four contenders."""
     wrappers, found = {}, {}
+    torch.optim.SGD(model.parameters())  # the first optimizer pays for imports
     give_gradients(model)
     for key in [('AdamW', 'stock'), ('AdamW', 'ours'), ('LAMB', 'timm'), ('LAMB', 'ours')]:
         optimizer, name = key
