@@ -360,6 +360,27 @@ def test_a_scheduler_that_would_never_step_is_a_warning(run):
     assert 'StepLR never steps' in run(cfg, '--strict', status=1)
 
 
+def test_a_schedule_that_the_iteration_loop_cuts_short_is_a_warning(run):
+    scheduler = dict(type='WarmupAnnealingLR', warmup=1, convert_to_iter_based=True)
+    cfg = config(param_scheduler=scheduler, train_cfg=dict(by_epoch=False, max_iters=9000))
+    assert 'ends after one pass' in run(cfg, '--strict', status=1)
+
+
+def test_diff_sees_a_tensor_change_schedule_or_hold_its_statistics(run):
+    general = dict(type='WarmupAnnealingLR')
+    schedulers = [general, general | dict(curve='constant', groups='own')]
+    first, second = (
+        config(wrapper(rules=[dict(match=name, group='own')]), param_scheduler=schedulers)
+        for name in ('stem', 'head')
+    )
+    assert 'lr at iteration' in run(first, '--diff', second, status=1)
+    first, second = (
+        config(wrapper(rules=[dict(match='stem', freeze=True, freeze_stats=held)]))
+        for held in (False, True)
+    )
+    assert 'freeze_stats' in run(first, '--diff', second, status=1)
+
+
 def test_diff_proves_that_a_migration_changed_nothing(run):
     keys = dict(norm_decay_mult=0, custom_keys={'head': dict(lr_mult=3)})
     rules = [dict(match='head', lr=0.03, group='head'), dict(module='LayerNorm', decay_mult=0)]

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -93,3 +96,30 @@ def test_a_frozen_stem_before_checkpointed_blocks_is_warned_of():
     with Messages() as messages:
         build(model, rules=[dict(match='embed', freeze=True)])
     assert 'blocks.1.weight is under with_cp=True' in messages.text
+
+
+@pytest.mark.parametrize(
+    'carry', [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+@pytest.mark.parametrize(
+    ('rules', 'batches_seen'), [([], 5), ([dict(match='0', freeze_until=2, freeze_stats=True)], 3)]
+)
+def test_a_new_optimizer_replaces_the_hold_on_statistics(carry, rules, batches_seen):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
+    build(model, 'MAR', rules=[dict(match='0', freeze_until=9, freeze_stats=True)])
+    model = carry(model)
+    wrapper = build(model, 'MAR', rules=rules)
+    for _ in range(5):
+        wrapper.update_params(model(torch.randn(4, 2)).sum())
+    assert model[0].num_batches_tracked == batches_seen
+
+
+def test_a_copy_of_the_wrapper_counts_for_itself():
+    model = ToyNet()
+    wrapper = build(model, rules=[dict(match='embed', freeze_until=2)])
+    start = model.embed.weight.clone()
+    for pair in (copy.deepcopy((model, wrapper)), (model, wrapper)):
+        update(*pair, times=2)
+        assert torch.equal(pair[0].embed.weight, start)
+        update(*pair)
+        assert not torch.equal(pair[0].embed.weight, start)

@@ -231,3 +231,29 @@ def test_every_released_format_resumes_whole(tmp_path, path):
     assert resumed.recorder.lr == whole.recorder.lr[12:]
     assert_same_weights(resumed, whole, 1e-5)
     assert not re.search('not exact|random state|Resuming', log_of(resumed))
+
+
+@RUNNERS
+def test_a_batch_traded_for_accumulation_keeps_its_update(tmp_path, runner_type):
+    def run(name, counts, resume_from=None):
+        overrides = by_iteration(8 * counts, 4 * counts)
+        overrides['train_dataloader']['batch_size'] = 4 // counts
+        return train(
+            tmp_path / name,
+            resume_from,
+            runner_type=runner_type,
+            optim_wrapper=optim(wrapper=dict(accumulative_counts=counts)),
+            param_scheduler=dict(type='WarmupAnnealingLR', per_update=True, by_epoch=False),
+            **overrides,
+        )
+
+    whole = run('whole', 1)
+    resumed = run('again', 2, tmp_path / 'whole/iter_4.pth')
+    assert resumed.recorder.lr[1::2] == whole.recorder.lr[4:]
+    assert_same_weights(resumed, whole, tolerance=1e-5)
+
+
+def test_saving_by_iteration_at_an_epochs_end_is_warned_of(tmp_path):
+    hooks = by_iteration(24, 6)['default_hooks']
+    assert 'will not resume exactly' in log_of(train(tmp_path, default_hooks=hooks))
+    assert 'will not resume exactly' not in log_of(train(tmp_path / 'by_epoch'))

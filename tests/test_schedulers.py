@@ -260,8 +260,7 @@ def test_per_update_makes_accumulation_invisible(tmp_path, runner_type, warmup):
 
 
 def test_a_run_that_goes_on_at_lr_zero_is_warned_of(tmp_path):
-    scheduler = dict(type='WarmupAnnealingLR', convert_to_iter_based=True)
-    early = train(tmp_path, param_scheduler=scheduler, **by_iteration(8))
+    early = train(tmp_path, param_scheduler=ours(end=6), **by_iteration(8))
     assert 'reaches lr 0 at step 6' in log_of(early)
     followed = [ours(end=6), ours(begin=6)]
     assert 'reaches lr 0' not in log_of(train(tmp_path / 'b', param_scheduler=followed))
@@ -331,3 +330,18 @@ def test_the_wrapper_is_left_as_it_was_once_training_has_begun():
     update(model, wrapper)
     assert scheduler.optimizer is wrapper
     assert not {'get_lr', 'backward', '_first_use'} & vars(wrapper).keys()
+
+
+@pytest.mark.parametrize(
+    'scheduler',
+    [
+        dict(type='WarmupAnnealingLR', warmup=1),
+        dict(type='AnnealingWeightDecay', final_weight_decay=0.2),
+    ],
+)
+def test_the_iteration_loops_end_of_one_epoch_is_refused(tmp_path, scheduler):
+    scheduler = scheduler | dict(convert_to_iter_based=True)
+    with pytest.raises(ConfigError, match='ends after one pass'):
+        train(tmp_path, param_scheduler=scheduler, **by_iteration(12))
+    train(tmp_path, param_scheduler=scheduler | dict(end=2), **by_iteration(12))
+    train(tmp_path, param_scheduler=scheduler | dict(end=1))  # the epoch loop means what it says

@@ -185,3 +185,20 @@ def test_the_stock_optimizer_can_load_our_state():
     stock = torch.optim.AdamW(model.parameters())
     stock.load_state_dict(wrapper.optimizer.state_dict())
     assert stock.state[model.head.bias]['step'] == 3
+
+
+@pytest.mark.parametrize(
+    ('kind', 'option', 'key'),
+    [
+        ('AdamW', dict(amsgrad=True), 'max_exp_avg_sq'),
+        ('RMSprop', dict(centered=True), 'grad_avg'),
+        ('RMSprop', dict(momentum=0.9), 'momentum_buffer'),
+        ('SGD', dict(momentum=0.9), 'momentum_buffer'),
+    ],
+)
+def test_an_option_that_needs_a_moment_may_be_turned_on(kind, option, key):
+    model, before = trained(optimizer=dict(type=kind, lr=0.01))
+    wrapper = build(model, optimizer=dict(type=kind, lr=0.01, **option))
+    wrapper.load_state_dict(saved(before))
+    update(model, wrapper)
+    assert wrapper.optimizer.state[model.head.weight][key].any()

@@ -18,6 +18,13 @@ from .nameless import misshapen, names_by_order
 from .progress import Progress
 from .version import FORMAT_VERSION, KEY, check_version
 
+# An option of Adam or RMSprop, the moment that it adds, and one that is always there.
+_OPTIONAL_MOMENTS = (
+    ('amsgrad', 'max_exp_avg_sq', 'exp_avg_sq'),
+    ('centered', 'grad_avg', 'square_avg'),
+    ('momentum', 'momentum_buffer', 'square_avg'),
+)
+
 
 class _Saved(NamedTuple):
     """What a checkpoint has on one tensor. `state` is None if it never had a gradient."""
@@ -30,6 +37,14 @@ class _Saved(NamedTuple):
 def _saved_names(group: Mapping[str, Any]) -> list[str]:
     """mmpretrain's layer decay records `param_name`; we, mmdet and torch `param_names`."""
     return [group['param_name']] if 'param_name' in group else group.get('param_names', [])
+
+
+def _completed(state: dict | None, group: Mapping[str, Any]) -> dict | None:
+    """Start the moments of an option that has been turned on. torch does so only at step one."""
+    for option, key, like in _OPTIONAL_MOMENTS:
+        if state and group.get(option) and like in state and key not in state:
+            state = state | {key: torch.zeros_like(state[like])}
+    return state
 
 
 class StateByName:
@@ -126,7 +141,11 @@ class StateByName:
         self._carry_progress(optimizer, groups, sources, saved)
 
         # A new tensor keeps what it has: Adagrad gives each some state from the start.
-        states = [found[p].state if p in found else optimizer.state.get(p) for p in params]
+        states = [
+            _completed(found[p].state, group) if p in found else optimizer.state.get(p)
+            for group in own_groups
+            for p in group['params']
+        ]
         listed = {key for group in saved['param_groups'] for key in group['params']}
         state = {key: value for key, value in saved['state'].items() if key not in listed}
         state.update({index: value for index, value in enumerate(states) if value})

@@ -96,6 +96,11 @@ def _tuples_to_lists(node: Any) -> None:
 
 
 def _check_top_level(cfg: Config) -> None:
+    wrapper = cfg.get('optim_wrapper') or {}
+    if cfg.get('paramwise_cfg') and 'optimizer' in wrapper and 'paramwise_cfg' not in wrapper:
+        raise ConfigError("Nothing reads a top-level 'paramwise_cfg'. Put it in optim_wrapper.")
+    if cfg.get('lr_config') and not cfg.get('param_scheduler'):
+        raise ConfigError("Nothing reads 'lr_config', which is MMCV 1's. Use param_scheduler.")
     for key in cfg:
         meant = nearest(key, _RUNNER_KEYS, cutoff=0.88) if key not in _RUNNER_KEYS else None
         # `val_dataloader_2` is a variable of the user's; `param_schedulers` is a slip.

@@ -197,7 +197,6 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         # Last, so that a mistake in the config leaves the model as it was.
         freezer = Freezer(model if self._whole_model is None else self._whole_model, plan)
         freezer.attach(wrapper)
-        wrapper._freezer = freezer
         use_whole_norms(model, wrapper)
         speed_up_clipping(wrapper)
         StateByName(wrapper, plan, freezer)

@@ -33,15 +33,16 @@ class Part:
 
     def settings(self, entry: Entry) -> dict[str, Any]:
         """Return all that decides a tensor's first update."""
+        held = any(effect.freeze_stats for effect in entry.effects)
+        freezing = {'frozen': entry.frozen, 'freeze_stats': held}
         if entry.frozen:
-            return {'frozen': True}
+            return freezing
         return {
-            'frozen': False,
+            **freezing,
             'optimizer': self.optimizer,
             'lr': plain(entry.lr),
             'weight_decay': entry.weight_decay or 0.0,
             'freeze_until': entry.freeze_until,
-            'freeze_stats': any(effect.freeze_stats for effect in entry.effects),
             **{key: v for key, v in self.defaults.items() if key not in _NOT_SETTINGS},
             **self.options(entry),
         }

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..checks import ConfigError, count
 from ..hooks.annealing import LrWdAnnealingHook
 from ..registry import lookup
 from ..schedulers.replay import iterate
+from ..schedulers.windows import ends_after_one_epoch
 from .explanation import Explanation, Part
 
 _ASSUMED_EPOCH = 1000
@@ -75,7 +77,13 @@ def recipe(explanation: Explanation) -> Any:
     per_update = any(cfg.get('per_update') for cfgs in schedulers for cfg in cfgs)
     counts = [_accumulation(explanation, part) for part in explanation.parts if per_update]
     lengths = train.get('max_epochs'), train.get('max_iters')
-    return schedulers, _hook_cfgs(explanation), lengths, counts
+    hooks = _hook_cfgs(explanation)
+    by_role = any(
+        cfg.keys() & {'groups', 'final_weight_decay'} for cfg in chain(hooks, *schedulers)
+    )
+    # Which schedule a tensor follows, and where its decay ends.
+    roles = {e.name: (e.group, e.weight_decay_scale) for _, e in explanation.tensors() if by_role}
+    return schedulers, hooks, lengths, counts, roles
 
 
 def _accumulation(explanation: Explanation, part: Part) -> int:
@@ -151,12 +159,21 @@ def faults(explanation: Explanation) -> list[str]:
                 schedulers += _build(explanation, part, run)[1]
     except Exception as error:
         return [_fault(error, run)]
-    return [
+    if run is None or run.epochs:
+        return []
+    idle = [
         f'{type(scheduler).__name__} never steps: it counts epochs, and this run has none. Give it '
         'by_epoch=False.'
         for scheduler in schedulers
-        if run and not run.epochs and scheduler.by_epoch and not _waits(scheduler)
+        if scheduler.by_epoch and not _waits(scheduler)
     ]
+    cut_short = [
+        ends_after_one_epoch(getattr(cfg['type'], '__name__', cfg['type']))
+        for part in explanation.parts
+        for cfg in _scheduler_cfgs(explanation, part)
+        if cfg.get('convert_to_iter_based') and 'end' not in cfg
+    ]
+    return idle + cut_short
 
 
 def _replay(explanation: Explanation, part: Part, run: Run) -> Curves:

@@ -36,6 +36,8 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         if warmup_iters is not None and warmup_epochs is not None:
             raise ConfigError('Give LrWdAnnealingHook warmup_iters or warmup_epochs, not both.')
         self.warmup_iters = number('warmup_iters', warmup_iters or 0)
+        if 0 < self.warmup_iters < 1:
+            raise ConfigError(f'warmup_iters counts iterations, so {warmup_iters} is too few.')
         self.warmup_epochs = number('warmup_epochs', warmup_epochs or 0)
         self.final_weight_decay = final_weight_decay
         self.lr_arguments = dict(

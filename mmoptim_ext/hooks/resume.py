@@ -53,6 +53,7 @@ class SafeResumeHook(Hook):
         self._gathered: list | None = None
         self._before_validation: dict | None = None
         self._doomed: list[str] | None = None
+        self._update: tuple[int, int] | None = None
 
     # Loading
 
@@ -114,6 +115,7 @@ class SafeResumeHook(Hook):
     def before_train(self, runner: Any) -> None:
         self._return_loader()
         self._warn_of_inexact_saves(runner)
+        self._update = _update_size(runner)
         loaded, self._loaded = self._loaded, None
         if loaded is None or not runner.iter or runner.iter != loaded.iteration:
             return
@@ -172,7 +174,8 @@ class SafeResumeHook(Hook):
             length = _epoch_length(runner)
             if hook.interval > 0 and (length or not hook.by_epoch):
                 every = hook.interval * (length if length and hook.by_epoch else 1)
-                reason = _inexact_at(runner, every, every // (length or every))
+                # A checkpoint by iteration is saved before its epoch is counted, even at the end.
+                reason = _inexact_at(runner, every, hook.interval if hook.by_epoch else 0)
                 if reason and every < runner.max_iters:
                     warn(f'Some checkpoints will not resume exactly: they are saved {reason}.')
 
@@ -218,7 +221,7 @@ class SafeResumeHook(Hook):
         if self._before_validation is not None:  # FlexibleRunner counts one too many here
             checkpoint['meta'].update(epoch=runner.epoch, iter=runner.iter)
         states = self._gathered or [random_state.capture()]
-        checkpoint[KEY] = dict(version=FORMAT_VERSION, random=states)
+        checkpoint[KEY] = dict(version=FORMAT_VERSION, random=states, update=self._update)
 
 
 def _epoch_length(runner: Any) -> int | None:
@@ -226,11 +229,26 @@ def _epoch_length(runner: Any) -> int | None:
     return None if by_iteration else len(runner.train_dataloader)
 
 
+def _update_size(runner: Any) -> tuple[int, int]:
+    """Return the iterations in one update, and the samples in one iteration."""
+    wrappers = named_wrappers(runner.optim_wrapper).values()
+    batch = getattr(getattr(runner.train_dataloader, 'batch_sampler', None), 'batch_size', 1)
+    return max(map(accumulation, wrappers)), int(batch) * runner.world_size
+
+
 def _refit_iteration(runner: Any, checkpoint: dict) -> list[str]:
-    """With more ranks or a larger batch, the saved iteration could lie past the end of the run."""
+    """Where an iteration now holds more or fewer samples, find the one at the same place."""
     info, meta = checkpoint.get('message_hub', {}).get('runtime_info', {}), checkpoint['meta']
     now, before = _epoch_length(runner), info.get('max_iters', 0) // (info.get('max_epochs') or 1)
-    if not now or before in (0, now) or not meta.get('epoch'):
+    if now is None:
+        count, batch = _update_size(runner)
+        old_count, old_batch = checkpoint.get(KEY, {}).get('update') or (count, batch)
+        same_updates = runner.max_iters * old_count == before * count
+        if count == old_count or count * batch != old_count * old_batch or not same_updates:
+            return []
+        meta['iter'] = meta['iter'] // old_count * count
+        return [f'an update had {old_count} iterations and now has {count}']
+    if before in (0, now) or not meta.get('epoch'):
         return []
     meta['iter'] = meta['epoch'] * now
     return [f'an epoch had {before} iterations and now has {now}']

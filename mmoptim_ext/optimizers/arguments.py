@@ -1,13 +1,14 @@
 """What an optimizer class takes, read from its signature."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from mmengine.registry import OPTIMIZERS
 
-from ..checks import ConfigError, unknown
+from ..checks import ConfigError, number, unknown
 from ..registry import lookup
 
 
@@ -57,8 +58,11 @@ class OptimizerSpec:
 
 
 def check_clipping(wrapper: Any) -> None:
-    """MMEngine would find a misspelt `clip_grad` key only at the first update."""
+    """MMEngine would find a mistake in `clip_grad` at the first update, or never."""
     if getattr(wrapper, 'clip_grad_kwargs', None) and hasattr(wrapper, 'clip_func'):
         names, is_open = signature_defaults(wrapper.clip_func)
         for key in wrapper.clip_grad_kwargs.keys() - names.keys() if not is_open else ():
             raise unknown('clip_grad key', key, names)
+        for key in ('max_norm', 'clip_value'):
+            if (limit := wrapper.clip_grad_kwargs.get(key, math.inf)) != math.inf:
+                wrapper.clip_grad_kwargs[key] = number(f'clip_grad.{key}', limit, positive=True)

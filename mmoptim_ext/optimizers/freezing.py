@@ -1,7 +1,7 @@
 """Carries out the freezing that a plan asks for."""
 
+import math
 import types
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -12,9 +12,17 @@ from ..grouping.plan import Entry, Plan
 from ..grouping.tensors import fsdp_units, unwrap, walk
 from ..wrappers import warn
 
+_HOLD = '_statistics_hold'
+
 
 def frozen_by_model(entry: Entry) -> bool:
     return not entry.tensor.param.requires_grad and not any(e.freeze for e in entry.effects)
+
+
+def _statistics_held_until(entry: Entry) -> float:
+    if not any(effect.freeze_stats for effect in entry.effects):
+        return 0
+    return math.inf if entry.frozen else entry.freeze_until
 
 
 def _rebuild_reducer(ddp: DistributedDataParallel) -> bool:
@@ -49,19 +57,24 @@ def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Par
     return insisted  # type: ignore[return-value]
 
 
-def _hold_statistics(norm: nn.Module, holds: Callable[[], bool]) -> None:
-    """Run a norm layer in eval mode. It is done per call, as the loops keep calling train()."""
-    was_training = []
+class _StatisticsHold:
+    """Runs a norm layer in eval mode. It is done per call, as the loops keep calling train()."""
 
-    def before(module: nn.Module, _: Any) -> None:
-        was_training.append(module.training)
-        module.training = module.training and not holds()
+    def __init__(self, norm: nn.Module) -> None:
+        self.freezer: Freezer | None = None
+        self.until = 0.0
+        self.was_training = True
+        vars(norm)[_HOLD] = self
+        norm.register_forward_pre_hook(self.before)
+        norm.register_forward_hook(self.after, always_call=True)
 
-    def after(module: nn.Module, *_: Any) -> None:
-        module.training = was_training.pop()
+    def before(self, norm: nn.Module, _: Any) -> None:
+        self.was_training = norm.training
+        if (self.freezer.updates if self.freezer else 0) < self.until:
+            norm.training = False
 
-    norm.register_forward_pre_hook(before)
-    norm.register_forward_hook(after)
+    def after(self, norm: nn.Module, *_: Any) -> None:
+        norm.training = self.was_training
 
 
 def _warn_of_checkpointing(plan: Plan) -> None:
@@ -97,17 +110,19 @@ class Freezer:
             _warn_of_checkpointing(plan)
 
     def _hold_norms(self, model: nn.Module, plan: Plan) -> None:
-        until = {
-            id(entry.tensor.param): float('inf') if entry.frozen else entry.freeze_until
-            for entry in plan.entries
-            if any(effect.freeze_stats for effect in entry.effects)
-        }
-        for _, chain in walk(unwrap(model)) if until else ():
-            if getattr(chain[-1], 'track_running_stats', False):
+        """Set the holds of this plan's norm layers, in place of an earlier optimizer's."""
+        until = {id(entry.tensor.param): _statistics_held_until(entry) for entry in plan.entries}
+        if not any(until.values()) and not any(_HOLD in vars(m) for m in model.modules()):
+            return
+        for _, chain in walk(unwrap(model)):
+            if getattr(norm := chain[-1], 'track_running_stats', False):
                 # A norm with no tensors of its own goes with the nearest module that has some.
                 params = next(p for module in reversed(chain) if (p := list(module.parameters())))
-                if limit := min(until.get(id(param), 0) for param in params):
-                    _hold_statistics(chain[-1], lambda limit=limit: self.updates < limit)  # type: ignore[misc]
+                limit = min(until.get(id(param), -1) for param in params)  # -1: another optimizer's
+                if limit > 0 or (limit == 0 and _HOLD in vars(norm)):
+                    hold = vars(norm).get(_HOLD) or _StatisticsHold(norm)
+                    hold.until = limit
+                    hold.freezer = self if 0 < limit < math.inf else None  # copies take it along
 
     def attach(self, wrapper: Any) -> None:
         """Act at the start of `wrapper.step`, which is before gradients are clipped."""
@@ -116,19 +131,18 @@ class Freezer:
                 'freeze_until cannot work under DeepSpeed, which takes gradients over during the '
                 'backward pass. Use freeze=True, and resume without it to release the tensors.'
             )
-        if not (self.held or self.discarded or self.left_out):
-            return
-        step = type(wrapper).step
+        wrapper._freezer = self
+        if self.held or self.discarded or self.left_out:
+            wrapper.step = types.MethodType(_step_unfrozen, wrapper)
 
-        def step_unfrozen(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._discard() and all(
-                p.grad is None for group in wrapper.optimizer.param_groups for p in group['params']
-            ):
-                return None  # GradScaler refuses a step with no gradient at all
-            self._check_left_out(wrapper.optimizer)
-            return step(wrapper, *args, **kwargs)
-
-        wrapper.step = types.MethodType(step_unfrozen, wrapper)
+    def prepare_step(self, optimizer: Any) -> bool:
+        """Discard what is held, and say whether a step is left to take."""
+        if self._discard() and all(
+            p.grad is None for group in optimizer.param_groups for p in group['params']
+        ):
+            return False  # GradScaler refuses a step with no gradient at all
+        self._check_left_out(optimizer)
+        return True
 
     def _discard(self) -> bool:
         waiting = [param for param, until in self.held if self.updates < until]
@@ -150,3 +164,10 @@ class Freezer:
                 f'{some(names)} had requires_grad=False when the optimizer was built, so they are '
                 'not in it and will not train. To release tensors later, use freeze_until.'
             )
+
+
+def _step_unfrozen(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """No closure, so that a deep copy of the wrapper goes by its own freezer."""
+    if wrapper._freezer.prepare_step(wrapper.optimizer):
+        return type(wrapper).step(wrapper, *args, **kwargs)
+    return None

@@ -83,14 +83,16 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             )
         if ends_early(self) and not self._values([{'initial_lr': 1}], self.span, self.span)[0]:
             warn(
-                f'WarmupAnnealingLR reaches lr 0 at step {self.end}, and the run goes on after it. '
-                'Under the iteration loop, use by_epoch=False and no convert_to_iter_based.'
+                f'WarmupAnnealingLR reaches lr 0 at step {self.end}, and the run goes on after it.'
             )
-        if self.by_epoch and (self.warmup or self.warmup_ratio) and not self.start_ratio:
+        if self.by_epoch and self._warmup_steps(self.span) and not self.start_ratio:
             warn(
                 'WarmupAnnealingLR counts epochs, so the whole first epoch has lr 0. Add '
                 'convert_to_iter_based=True, or a start_ratio.'
             )
+
+    def _warmup_steps(self, span: int) -> int:
+        return self.warmup or round(self.warmup_ratio * span)
 
     def _settings(self) -> dict[str, Any]:
         keys = ('warmup', 'warmup_ratio', 'start_ratio', 'end_ratio', 'per_update')
@@ -101,7 +103,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             step,
             span,
             curve=self.curve,
-            warmup=self.warmup or round(self.warmup_ratio * span),
+            warmup=self._warmup_steps(span),
             start_ratio=self.start_ratio,
             end_ratio=self.end_ratio,
             endpoint=self.endpoint,

@@ -21,7 +21,7 @@ from ..wrappers import (
     warn,
 )
 from .kinds import kind_of_state, mismatch
-from .windows import settle
+from .windows import ends_after_one_epoch, ends_early, is_one_epoch, settle
 
 
 class ClosedFormScheduler(_ParamScheduler):
@@ -29,6 +29,7 @@ class ClosedFormScheduler(_ParamScheduler):
 
     #: The arguments, beside `begin` and `end`, that count steps.
     _lengths: tuple[str, ...] = ()
+    _ends_at_epoch_one = False
 
     def __init__(
         self,
@@ -84,11 +85,14 @@ class ClosedFormScheduler(_ParamScheduler):
     ) -> 'ClosedFormScheduler':
         """Serve `convert_to_iter_based=True`. Lengths may be fractions of an epoch."""
         per_step = accumulation(optimizer) if kwargs.get('per_update') else 1
+        ends_at_epoch_one = kwargs.get('end') == 1
         for key in ('begin', 'end', *cls._lengths):
             if kwargs.get(key) not in (None, INF):
                 iterations = round(number(key, kwargs[key]) * epoch_length)
                 kwargs[key] = math.ceil(iterations / per_step)
-        return cls(optimizer, by_epoch=False, **kwargs)
+        scheduler = cls(optimizer, by_epoch=False, **kwargs)
+        scheduler._ends_at_epoch_one = ends_at_epoch_one
+        return scheduler
 
     def _values(self, groups: list[dict[str, Any]], step: int, span: int) -> list[float]:
         """Return the groups' values, `step` steps after `begin`."""
@@ -96,12 +100,15 @@ class ClosedFormScheduler(_ParamScheduler):
 
     def _settings(self) -> dict[str, Any]:
         curve = getattr(self.curve, '__name__', type(self.curve).__name__)
-        return dict(curve=curve, begin=self.begin, end=self.end, endpoint=self.endpoint)
+        window = dict(begin=self.begin, end=self.end, endpoint=self.endpoint)
+        return dict(curve=curve, **window, iterations_per_step=self.calls_per_step)
 
     def _check(self) -> None:
         """Raise ConfigError for what would go wrong later in the run."""
         if self.by_epoch and self.end == 1:  # the iteration loop counts as one epoch
             warn(f'{type(self).__name__} has a single step, so nothing anneals.{unit_hint(True)}')
+        if self._ends_at_epoch_one and is_one_epoch(self.optimizer) and ends_early(self):
+            raise ConfigError(ends_after_one_epoch(type(self).__name__))
         for progress in (0.0, 0.25, 0.5, 0.75, 1.0):
             share = self.curve(progress)
             if not (isinstance(share, int | float) and -1e-12 <= share < math.inf):
@@ -180,7 +187,7 @@ class ClosedFormScheduler(_ParamScheduler):
         check_version(state_dict)
         before = state_dict['settings']
         changes = [
-            f'{k} {before.get(k)} -> {v}' for k, v in self._settings().items() if before.get(k) != v
+            f'{k} {before[k]} -> {v}' for k, v in self._settings().items() if before.get(k, v) != v
         ]
         if changes:
             log(

@@ -58,7 +58,8 @@ def _settle_pair(ours: Any, other: Any) -> None:
     raise ConfigError(
         f'{_describe(ours)} and {_describe(other)} would both set the {ours.param_name} of one '
         'group at one time. Drop one, or give them windows (begin, end) that do not overlap. A '
-        'schedule for named groups replaces a general one only if it covers all of its window.'
+        'schedule for named groups replaces a general one only if it covers all of its window. '
+        'In a plain loop, `del` an old scheduler before you build the next.'
     )
 
 
@@ -77,3 +78,15 @@ def ends_early(ours: Any) -> bool:
     if ours.has_successor or iterations is None or epoch_length is None:
         return False
     return _window(ours, epoch_length)[1] < iterations
+
+
+def is_one_epoch(wrapper: Any) -> bool:
+    """The iteration loop counts its whole run as one epoch."""
+    return _epoch_length(wrapper) == run_length(wrapper)
+
+
+def ends_after_one_epoch(name: str) -> str:
+    return (
+        f'{name} ends after one pass over the data: with convert_to_iter_based, the iteration loop '
+        'fills in end=1. Give it an end in epochs, or count iterations with by_epoch=False.'
+    )
