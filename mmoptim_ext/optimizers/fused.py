@@ -30,9 +30,9 @@ def subtract(tensors: Tensors, others: Tensors) -> None:
     torch._foreach_sub_(tuple(tensors), tuple(others))
 
 
-def norms(tensors: Tensors) -> Tensors:
+def norms(tensors: Tensors) -> list[Tensor]:
     """Return the 2-norm of each tensor."""
-    return torch._foreach_norm(tuple(tensors))
+    return list(torch._foreach_norm(tuple(tensors)))
 
 
 def scale(tensors: Tensors, factor: Tensor) -> None:
