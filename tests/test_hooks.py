@@ -6,7 +6,16 @@ import pytest
 import torch
 from mmengine.registry import MODELS
 from torch import nn
-from toy_runs import ToyNet, assert_same_weights, by_iteration, log_of, make_runner, optim, train
+from toy_runs import (
+    ToyNet,
+    assert_same_weights,
+    by_iteration,
+    log_of,
+    make_runner,
+    optim,
+    resume,
+    train,
+)
 
 from mmoptim_ext import ConfigError
 from mmoptim_ext.hooks import monitor
@@ -69,11 +78,7 @@ def test_a_second_lr_schedule_beside_the_hook_is_an_error(tmp_path):
 def test_the_hook_resumes_exactly(tmp_path, explicit):
     overrides = dict(custom_hooks=[HOOK, SAFE], auto_scale_lr=dict(enable=True, base_batch_size=8))
     whole = train(tmp_path, **overrides)
-    path = tmp_path / 'epoch_2.pth'
-    resumed = make_runner(tmp_path / 'again', None if explicit else path, **overrides)
-    if explicit:
-        resumed.resume(str(path))
-    resumed.train()
+    resumed = resume(tmp_path / 'again', tmp_path / 'epoch_2.pth', explicit, **overrides)
     assert resumed.recorder.lr == whole.recorder.lr[12:]
     assert_same_weights(resumed, whole)
 

@@ -12,6 +12,7 @@ from toy_runs import (
     log_of,
     make_runner,
     optim,
+    resume,
     train,
 )
 
@@ -66,11 +67,7 @@ def test_the_iteration_loop_resumes_bit_for_bit(tmp_path, runner_type):
 def test_stock_schedulers_resume_exactly(tmp_path, schedulers, explicit):
     overrides = dict(param_scheduler=schedulers, **VALIDATION)
     whole = train(tmp_path, **overrides)
-    path = tmp_path / 'epoch_1.pth'
-    resumed = make_runner(tmp_path / 'again', None if explicit else path, **overrides)
-    if explicit:
-        resumed.resume(str(path))
-    resumed.train()
+    resumed = resume(tmp_path / 'again', tmp_path / 'epoch_1.pth', explicit, **overrides)
     assert resumed.recorder.lr == whole.recorder.lr[6:]
     assert_same_weights(resumed, whole)
 

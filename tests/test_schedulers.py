@@ -13,6 +13,7 @@ from toy_runs import (
     log_of,
     make_runner,
     optim,
+    resume,
     train,
     update,
 )
@@ -297,11 +298,7 @@ def test_resume_is_exact_at_any_step(tmp_path, saved_at, explicit):
     decay = dict(type='AnnealingWeightDecay', final_weight_decay=0.5, by_epoch=False)
     overrides = dict(param_scheduler=[ours(warmup=5), decay], **by_iteration(12, saved_at))
     whole = train(tmp_path, **overrides)
-    path = tmp_path / f'iter_{saved_at}.pth'
-    resumed = make_runner(tmp_path / 'again', None if explicit else path, **overrides)
-    if explicit:
-        resumed.resume(str(path))
-    resumed.train()
+    resumed = resume(tmp_path / 'again', tmp_path / f'iter_{saved_at}.pth', explicit, **overrides)
     assert resumed.recorder.lr == whole.recorder.lr[saved_at:]
     assert resumed.recorder.decay == whole.recorder.decay[saved_at:]
 

@@ -174,6 +174,15 @@ def train(work_dir, resume_from=None, **overrides):
     return runner
 
 
+def resume(work_dir, path, explicit, **overrides):
+    """Train on from `path`: through `runner.resume()` if `explicit`, else through the config."""
+    runner = make_runner(work_dir, None if explicit else path, **overrides)
+    if explicit:
+        runner.resume(str(path))
+    runner.train()
+    return runner
+
+
 def log_of(runner):
     return next(Path(runner.log_dir).glob('*.log')).read_text()
 

@@ -33,7 +33,7 @@ def param_groups(
     optimizer = {'type': _any_optimizer, 'lr': lr, 'weight_decay': weight_decay}
     cls = lookup(OPTIM_WRAPPER_CONSTRUCTORS, constructor)
     plan = cls({'optimizer': optimizer}, paramwise_cfg).plan(model)
-    if any(e.freeze_until or e.freeze_stats for entry in plan.entries for e in entry.effects):
+    if any(entry.freeze_until or entry.freeze_stats for entry in plan.entries):
         raise ConfigError(
             'freeze_until and freeze_stats act during training, so groups alone cannot carry '
             'them. Call the constructor on the model, and use the wrapper that it returns.'

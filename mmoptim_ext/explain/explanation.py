@@ -33,8 +33,7 @@ class Part:
 
     def settings(self, entry: Entry) -> dict[str, Any]:
         """Return all that decides a tensor's first update."""
-        held = any(effect.freeze_stats for effect in entry.effects)
-        freezing = {'frozen': entry.frozen, 'freeze_stats': held}
+        freezing = {'frozen': entry.frozen, 'freeze_stats': entry.freeze_stats}
         if entry.frozen:
             return freezing
         return {

@@ -14,7 +14,7 @@ from mmengine.registry import HOOKS, PARAM_SCHEDULERS, DefaultScope
 from ..checks import ConfigError, count
 from ..hooks.annealing import LrWdAnnealingHook
 from ..registry import lookup
-from ..schedulers.replay import iterate
+from ..schedulers.replay import iterate, waits_for_validation
 from ..schedulers.windows import ends_after_one_epoch
 from .explanation import Explanation, Part
 
@@ -140,10 +140,6 @@ def _build(explanation: Explanation, part: Part, run: Run) -> tuple[list[dict], 
     return optimizer.param_groups, schedulers
 
 
-def _waits(scheduler: Any) -> bool:
-    return getattr(scheduler, 'need_val_args', False)
-
-
 def _fault(error: Exception, run: Run | None) -> str:
     guess = ' An epoch was assumed; pass --iters-per-epoch.' if run and run.assumed else ''
     return f'The schedule cannot be built: {str(error).rstrip(".")}.{guess}'
@@ -165,7 +161,7 @@ def faults(explanation: Explanation) -> list[str]:
         f'{type(scheduler).__name__} never steps: it counts epochs, and this run has none. Give it '
         'by_epoch=False.'
         for scheduler in schedulers
-        if scheduler.by_epoch and not _waits(scheduler)
+        if scheduler.by_epoch and not waits_for_validation(scheduler)
     ]
     cut_short = [
         ends_after_one_epoch(getattr(cfg['type'], '__name__', cfg['type']))
@@ -181,7 +177,7 @@ def _replay(explanation: Explanation, part: Part, run: Run) -> Curves:
         groups, schedulers = _build(explanation, part, run)
     except Exception as error:
         raise ConfigError(_fault(error, run)) from error
-    if any(map(_waits, schedulers)):
+    if any(map(waits_for_validation, schedulers)):
         explanation.notes.append('The curves leave out schedulers that wait for validation.')
     # Half of the samples go to the start, where a warm-up may be a thousandth of the run.
     last = run.iterations - 1

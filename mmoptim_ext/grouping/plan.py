@@ -41,6 +41,10 @@ class Entry:
         return self.tensor.name
 
     @property
+    def freeze_stats(self) -> bool:
+        return any(effect.freeze_stats for effect in self.effects)
+
+    @property
     def reasons(self) -> list[str]:
         own = [] if self.tensor.param.requires_grad else ['requires_grad is False: frozen']
         return [*own, *map(str, self.effects)] or ["no rule applies: the optimizer's own values"]

@@ -241,17 +241,22 @@ def _refit_iteration(runner: Any, checkpoint: dict) -> list[str]:
     info, meta = checkpoint.get('message_hub', {}).get('runtime_info', {}), checkpoint['meta']
     now, before = _epoch_length(runner), info.get('max_iters', 0) // (info.get('max_epochs') or 1)
     if now is None:
-        count, batch = _update_size(runner)
-        old_count, old_batch = checkpoint.get(KEY, {}).get('update') or (count, batch)
-        same_updates = runner.max_iters * old_count == before * count
-        if count == old_count or count * batch != old_count * old_batch or not same_updates:
-            return []
-        meta['iter'] = meta['iter'] // old_count * count
-        return [f'an update had {old_count} iterations and now has {count}']
+        return _refit_to_update(runner, checkpoint, old_max_iters=before)
     if before in (0, now) or not meta.get('epoch'):
         return []
     meta['iter'] = meta['epoch'] * now
     return [f'an epoch had {before} iterations and now has {now}']
+
+
+def _refit_to_update(runner: Any, checkpoint: dict, old_max_iters: int) -> list[str]:
+    """Under the iteration loop, keep the update if batch size was traded for accumulation."""
+    count, batch = _update_size(runner)
+    old_count, old_batch = checkpoint.get(KEY, {}).get('update') or (count, batch)
+    same_updates = runner.max_iters * old_count == old_max_iters * count
+    if count == old_count or count * batch != old_count * old_batch or not same_updates:
+        return []
+    checkpoint['meta']['iter'] = checkpoint['meta']['iter'] // old_count * count
+    return [f'an update had {old_count} iterations and now has {count}']
 
 
 def _inexact_at(runner: Any, iteration: int, epoch: int) -> str | None:

@@ -20,7 +20,7 @@ def frozen_by_model(entry: Entry) -> bool:
 
 
 def _statistics_held_until(entry: Entry) -> float:
-    if not any(effect.freeze_stats for effect in entry.effects):
+    if not entry.freeze_stats:
         return 0
     return math.inf if entry.frozen else entry.freeze_until
 

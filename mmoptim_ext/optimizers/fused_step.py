@@ -160,10 +160,15 @@ def _run_kernel(cls: type, group: Group, steps: list[Tensor], columns: list[list
         fused.adam(group, steps, *columns, decoupled=cls is AdamW)
 
 
+def without_flags(groups: list[Group]) -> list[Group]:
+    """Return the groups as torch's own step must see them."""
+    return [group | {'fused': None} if group.get('fused') else group for group in groups]
+
+
 def _step_plain(optimizer: Optimizer, groups: list[Group]) -> None:
     """Run torch's own step on `groups` alone, without running the step hooks again."""
     whole = optimizer.param_groups
-    optimizer.param_groups = [g | {'fused': None} if g.get('fused') else g for g in groups]
+    optimizer.param_groups = without_flags(groups)
     try:
         inspect.unwrap(type(optimizer).step)(optimizer)
     finally:

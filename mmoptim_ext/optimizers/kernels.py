@@ -7,13 +7,13 @@ afresh for each tensor at each step, and what does not fit goes through torch's 
 
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from .fused_step import CLASSES, FusedStep, Group, kernel_works
+from .fused_step import CLASSES, FusedStep, Group, kernel_works, without_flags
 from .layouts import PLAIN_TYPES
 
 
@@ -71,12 +71,8 @@ def _set_flags(optimizer: Optimizer) -> None:
         group['fused'] = True
 
 
-def _without_flags(groups: Iterable[Group]) -> list[Group]:
-    return [group | {'fused': None} if group.get('fused') else group for group in groups]
-
-
 def _save_as_plain(_: Optimizer, saved: dict[str, Any]) -> None:
-    saved['param_groups'] = _without_flags(saved['param_groups'])
+    saved['param_groups'] = without_flags(saved['param_groups'])
     for index, state in saved['state'].items():
         if isinstance(state, dict) and torch.is_tensor(state.get('step')):
             # The live counts share one block of memory, which some file formats refuse.
@@ -84,5 +80,5 @@ def _save_as_plain(_: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def _copy_without_flags(optimizer: Optimizer) -> dict[str, Any]:
-    defaults, *groups = _without_flags([optimizer.defaults, *optimizer.param_groups])
+    defaults, *groups = without_flags([optimizer.defaults, *optimizer.param_groups])
     return type(optimizer).__getstate__(optimizer) | {'defaults': defaults, 'param_groups': groups}

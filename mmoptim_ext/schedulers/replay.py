@@ -5,13 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 
+def waits_for_validation(scheduler: Any) -> bool:
+    return getattr(scheduler, 'need_val_args', False)
+
+
 def iterate(schedulers: Sequence[Any], iterations: int, epoch_length: int | None) -> Iterator[int]:
     """Yield each iteration while the groups hold its values. The iteration loop has no epochs.
 
     Schedulers that wait for validation results are never stepped.
     """
     by_iteration = [s for s in schedulers if not s.by_epoch]
-    by_epoch = [s for s in schedulers if s.by_epoch and not getattr(s, 'need_val_args', False)]
+    by_epoch = [s for s in schedulers if s.by_epoch and not waits_for_validation(s)]
     for iteration in range(iterations):
         yield iteration
         ends_epoch = epoch_length and (iteration + 1) % epoch_length == 0

@@ -12,7 +12,7 @@ from ..checks import ConfigError
 from ..wrappers import fire_first_use, log, real_groups, warn
 from .base import ClosedFormScheduler
 from .kinds import kind_of_state, mismatch
-from .replay import iterate
+from .replay import iterate, waits_for_validation
 
 _PROGRESS = {'last_step', '_global_step', '_last_value', 'verbose', 'base_values', 'min_values'}
 _PROGRESS |= {'best', 'num_bad_epochs', 'cooldown_counter', 'rule_worse'}  # ReduceOnPlateau's
@@ -63,7 +63,7 @@ class ScheduleResumption:
         if new_schedule:
             self.changes = ['a new schedule was asked for']
         self.replays = bool(self.changes or self.foreign)
-        self.depends_on_metrics = any(getattr(s, 'need_val_args', False) for s in schedulers)
+        self.depends_on_metrics = any(map(waits_for_validation, schedulers))
         if self.depends_on_metrics and not (new_schedule or self.foreign):
             self.replays = False
         #: What the Runner should load in place of `saved`.
