@@ -5,12 +5,14 @@ import copy
 import itertools
 import logging
 import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.evaluator import BaseMetric
@@ -64,7 +66,10 @@ class ToyData(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         x = self.inputs[index]
-        return dict(inputs=x + self.noise * torch.randn(4) if self.noise else x, target=x.sum())
+        if not self.noise:
+            return dict(inputs=x, target=x.sum())
+        drawn = torch.rand(4) + random.random() - np.random.rand()
+        return dict(inputs=x + self.noise * drawn, target=x.sum())
 
 
 @METRICS.register_module(force=True)
@@ -92,9 +97,11 @@ class Recorder(Hook):
         self.decay.append({names[p]: g['weight_decay'] for g in groups for p in g['params']})
 
 
-def loader(batch_size=4, shuffle=True, **dataset):
+def loader(batch_size=4, shuffle=True, workers=0, persistent=False, **dataset):
     return dict(
         batch_size=batch_size,
+        num_workers=workers,
+        persistent_workers=persistent,
         dataset=dict(type='ToyData', **dataset),
         sampler=dict(type='DefaultSampler', shuffle=shuffle),
         collate_fn=dict(type='default_collate'),
