@@ -11,16 +11,16 @@ from .constructors.recipes import (
     LayerDecayOptimWrapperConstructor,
     MAROptimWrapperConstructor,
 )
-from .grouping.layer_maps import LayerMap
-from .grouping.rules import Effect, Rule
+from .grouping.effects import Effect, Rule
+from .grouping.layers.maps import LayerMap
 from .hooks.annealing import LrWdAnnealingHook
 from .hooks.monitor import OptimMonitorHook
 from .hooks.resume import SafeResumeHook
 from .hooks.zero import ZeroCheckpointHook
-from .optimizers.autocast import AutocastOptimWrapper
-from .optimizers.kernels import speed_up
+from .kernels.speed_up import speed_up
 from .optimizers.lamb import FastLamb
 from .optimizers.zero import ZeroShardedOptimizer
+from .runtime.autocast import AutocastOptimWrapper
 from .schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from .version import __version__
 

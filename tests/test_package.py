@@ -16,16 +16,7 @@ from toy_runs import ROOT, child_env
 import mmoptim_ext
 from mmoptim_ext.registry import register
 
-LAYERS = [
-    'grouping',
-    'optimizers',
-    'checkpoints',
-    'schedulers',
-    'hooks',
-    'constructors',
-    'explain',
-    'cli',
-]
+LAYERS = ['grouping', 'runtime', 'optimizers', 'resume', 'hooks', 'explain', 'cli']
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
 MODULES = [
     module.name

@@ -221,7 +221,7 @@ def write_config(path, **overrides):
 
 
 def child_env(**extra):
-    path = os.pathsep.join([str(ROOT), str(ROOT / 'tests')])
+    path = os.pathsep.join([str(ROOT), str(ROOT / 'tests'), str(ROOT / 'tests/backends')])
     return os.environ | dict(PYTHONPATH=path, OMP_NUM_THREADS='1', GLOO_SOCKET_IFNAME='lo') | extra
 
 

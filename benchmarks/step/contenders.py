@@ -15,7 +15,7 @@ from mmengine.registry import OPTIMIZERS
 from torch import Tensor, nn
 
 from mmoptim_ext import GroupedOptimWrapperConstructor, WarmupAnnealingLR
-from mmoptim_ext.optimizers import fused
+from mmoptim_ext.kernels import fused
 
 OPTIONS: dict[str, dict[str, Any]] = {
     'AdamW': dict(type='AdamW', lr=1e-5, weight_decay=0.05),

@@ -1,1 +1,1 @@
-"""Reading and writing checkpoints safely, and fitting a saved state to a changed config."""
+"""Checkpoint files: writing them atomically, finding them, and reading them safely."""

@@ -9,21 +9,21 @@ from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapperDict
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
-from ..checkpoints.by_name import StateByName
 from ..checks import ConfigError, nearest, number, read_numbers, some, unknown
 from ..grouping.adopt import plan_from_groups, reconcile
+from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
-from ..grouping.rules import Rule
-from ..grouping.stock import is_mmcv_dcn
+from ..grouping.rules.stock import is_mmcv_dcn
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, unwrap
+from ..kernels.speed_up import speed_up
 from ..optimizers.arguments import OptimizerSpec, check_clipping
-from ..optimizers.clipping import speed_up_clipping
-from ..optimizers.freezing import Freezer
-from ..optimizers.fsdp import use_whole_norms
-from ..optimizers.kernels import speed_up
 from ..registry import lookup, register
+from ..resume.by_name import StateByName
+from ..runtime.clipping import speed_up_clipping
+from ..runtime.freezing import Freezer
+from ..runtime.fsdp import use_whole_norms
 from ..wrappers import log, warn
 
 

@@ -3,10 +3,10 @@
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
 
 from ..checks import ConfigError
-from ..grouping.layer_decay import LayerDecayRule
-from ..grouping.no_decay import FlatOrBias, GainOrBias, ModelDeclared, NameContains
+from ..grouping.effects import Rule
 from ..grouping.paramwise import Paramwise
-from ..grouping.rules import Rule
+from ..grouping.rules.layer_decay import LayerDecayRule
+from ..grouping.rules.no_decay import FlatOrBias, GainOrBias, ModelDeclared, NameContains
 from ..registry import register
 from .base import GroupedOptimWrapperConstructor
 

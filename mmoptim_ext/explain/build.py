@@ -13,8 +13,8 @@ from torch import nn
 from ..checks import ConfigError, some
 from ..constructors.base import GroupedOptimWrapperConstructor
 from ..grouping.adopt import plan_from_groups
+from ..grouping.effects import Effect
 from ..grouping.plan import Base, Plan, make_entry
-from ..grouping.rules import Effect
 from ..grouping.tensors import TensorInfo, list_tensors
 from ..registry import lookup
 from ..wrappers import accumulation, named_wrappers, real_groups

@@ -8,7 +8,7 @@ from mmengine.config import Config
 
 from ..checks import ConfigError
 from ..grouping.plan import Entry, Plan
-from ..grouping.selectors import segment_pattern, suggest_name
+from ..grouping.rules.selectors import segment_pattern, suggest_name
 
 # Constructors note these in their groups, or they pick a kernel. None changes an update.
 _NOT_SETTINGS = frozenset(

@@ -9,10 +9,10 @@ from mmengine.optim import DefaultOptimWrapperConstructor
 from torch import nn
 
 from ..checks import ConfigError, suggest
+from ..grouping.effects import Context, Effect
 from ..grouping.paramwise import PARAMWISE_KEYS
 from ..grouping.plan import Base, Entry, make_entry
-from ..grouping.rules import Context, Effect
-from ..grouping.stock import STOCK_KEYS, StockRule
+from ..grouping.rules.stock import STOCK_KEYS, StockRule
 from .explanation import Part
 
 

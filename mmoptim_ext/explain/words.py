@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ..grouping.effects import Effect
 from ..grouping.plan import Entry
-from ..grouping.rules import Effect
 from .explanation import Part, plain
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..checks import ConfigError, some
+from .effects import Effect
 from .plan import Base, Plan, make_entry
-from .rules import Effect
 from .tensors import TensorInfo
 
 # These differ from tensor to tensor, or are already in the values.

@@ -6,13 +6,13 @@ from typing import Any
 
 from ..checks import ConfigError, flag, number, strings, unknown
 from ..registry import PARAM_RULES, build
-from .layer_decay import LayerDecayRule
-from .layer_maps import OpenMMLabMap, StagesMap
-from .no_decay import UserListed
-from .offsets import DCN_KEYWORDS, OffsetRule
-from .rules import Effect, Rule
-from .selectors import SELECTOR_KEYS, RegisteredRule, Selector, SelectRule
-from .stock import STOCK_KEYS, StockRule
+from .effects import Effect, Rule
+from .layers.maps import OpenMMLabMap, StagesMap
+from .rules.layer_decay import LayerDecayRule
+from .rules.no_decay import UserListed
+from .rules.offsets import DCN_KEYWORDS, OffsetRule
+from .rules.selectors import SELECTOR_KEYS, RegisteredRule, Selector, SelectRule
+from .rules.stock import STOCK_KEYS, StockRule
 
 _LAYER_KEYS = ('layer_decay_rate', 'layer_map', 'min_lr_scale')
 _OPENMMLAB_KEYS = ('decay_rate', 'num_layers', 'decay_type')

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..checks import ConfigError
-from .rules import Context, Effect, Rule
+from .effects import Context, Effect, Rule
 from .tensors import TensorInfo, hidden_shape
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..checks import count, some
 from ..grouping.tensors import list_tensors
-from ..optimizers.fsdp import is_sharded
 from ..registry import register
+from ..runtime.fsdp import is_sharded
 from ..wrappers import log, named_wrappers, real_groups, warn
 from .ranges import log_ranges
 

@@ -10,13 +10,13 @@ from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 from mmengine.utils import is_list_of
 
-from ..checkpoints import random_state
 from ..checkpoints.files import DeferredRemoval, atomic_saver
 from ..checkpoints.loaders import lend_loader
 from ..checkpoints.version import FORMAT_VERSION, KEY, check_version
 from ..checks import flag
 from ..registry import register
-from ..schedulers.resumption import ScheduleResumption
+from ..resume import random_state
+from ..resume.schedules import ScheduleResumption
 from ..wrappers import accumulation, before_first_use, named_wrappers, warn
 from .saving import checkpoint_hooks, saves_after
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..checks import ConfigError, flag, number
+from ..kernels.layouts import PLAIN_TYPES, snapshot
 from ..registry import register
 from . import lamb_update, shards
 from .lamb_update import Scratch, Settings, Slot
-from .layouts import PLAIN_TYPES, snapshot
 
 _MOMENTS = ('exp_avg', 'exp_avg_sq')
 

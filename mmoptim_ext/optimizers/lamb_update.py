@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import fused
-from .layouts import PLAIN_TYPES
+from ..kernels import fused
+from ..kernels.layouts import PLAIN_TYPES
 
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19

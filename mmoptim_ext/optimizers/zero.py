@@ -12,10 +12,10 @@ from mmengine.utils import apply_to
 from torch import Tensor
 
 from ..checks import ConfigError
+from ..kernels.speed_up import speed_up
 from ..registry import register
+from ..runtime.fsdp import is_sharded
 from .arguments import OptimizerSpec
-from .fsdp import is_sharded
-from .kernels import speed_up
 
 _BUCKET_BYTES = 32 << 20
 

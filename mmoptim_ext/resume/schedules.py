@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..checks import ConfigError
+from ..schedulers.base import ClosedFormScheduler
+from ..schedulers.kinds import kind_of_state, mismatch
+from ..schedulers.replay import iterate, waits_for_validation
 from ..wrappers import fire_first_use, log, real_groups, warn
-from .base import ClosedFormScheduler
-from .kinds import kind_of_state, mismatch
-from .replay import iterate, waits_for_validation
 
 _PROGRESS = {'last_step', '_global_step', '_last_value', 'verbose', 'base_values', 'min_values'}
 _PROGRESS |= {'best', 'num_bad_epochs', 'cooldown_counter', 'rule_worse'}  # ReduceOnPlateau's

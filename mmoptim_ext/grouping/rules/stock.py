@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from ..checks import ConfigError, nearest, number
-from .rules import Context, Effect, Rule
+from ...checks import ConfigError, nearest, number
+from ..effects import Context, Effect, Rule
+from ..tensors import TensorInfo, class_names
 from .selectors import suggest_name
-from .tensors import TensorInfo, class_names
 
 _FACTORS = (
     'bias_lr_mult',

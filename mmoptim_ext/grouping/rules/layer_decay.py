@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..checks import ConfigError, number, some, unknown
-from ..registry import LAYER_MAPS, build
-from .layer_maps import BlocksMap, LayerMap
-from .protocols import PROTOCOLS, offered_by
-from .rules import Context, Effect, Rule
-from .search import Search
+from ...checks import ConfigError, number, some, unknown
+from ...registry import LAYER_MAPS, build
+from ..effects import Context, Effect, Rule
+from ..layers.maps import BlocksMap, LayerMap
+from ..layers.protocols import PROTOCOLS, offered_by
+from ..layers.search import Search
+from ..tensors import TensorInfo, join, relative
 from .selectors import Selector
-from .tensors import TensorInfo, join, relative
 
 _NAME_A_TOWER = (
     'Name each tower in a rule, as in rules=[dict(match=NAME, layer_decay_rate=0.75)], or set '

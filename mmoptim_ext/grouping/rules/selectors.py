@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..checks import ConfigError, count, strings, suggest
-from .rules import Context, Effect, Rule
-from .tensors import TensorInfo, class_names
+from ...checks import ConfigError, count, strings, suggest
+from ..effects import Context, Effect, Rule
+from ..tensors import TensorInfo, class_names
 
 SELECTOR_KEYS = ('match', 'regex', 'module', 'min_ndim', 'max_ndim', 'exclude')
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..checks import ConfigError, count
-from ..registry import LAYER_MAPS
+from ...checks import ConfigError, count
+from ...registry import LAYER_MAPS
 from .structure import Place, Structure, read_structure
 
 

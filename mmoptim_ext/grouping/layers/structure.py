@@ -8,8 +8,8 @@ from typing import Literal
 
 from torch import nn
 
+from ..tensors import join
 from .stacks import DOWN_WORDS, HEAD_WORDS, STEM_WORDS, Stack, find_towers, pick_tower
-from .tensors import join
 from .tree import Node, Shapes, split_number, words
 
 _INPUT_WORDS = {'in', 'input', 'patch', 'stem', 'pos', 'position', 'positional', 'wte', 'wpe'}

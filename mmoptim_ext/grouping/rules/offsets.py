@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from .rules import Context, Effect, Rule
-from .tensors import TensorInfo
+from ..effects import Context, Effect, Rule
+from ..tensors import TensorInfo
 
 DCN_KEYWORDS = ('offset', 'attention_weights', 'center_feature_scale_proj', 'alpha_beta')
 

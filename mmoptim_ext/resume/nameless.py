@@ -5,7 +5,7 @@ from typing import Any
 
 from ..checks import ConfigError
 from ..grouping.plan import Entry, Plan
-from ..optimizers.freezing import frozen_by_model
+from ..runtime.freezing import frozen_by_model
 
 _MOMENTS = ('exp_avg', 'exp_avg_sq', 'momentum_buffer', 'square_avg', 'sum', 'exp_inf', 'state1')
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection
 
 from torch import nn
 
-from ..checks import ConfigError
-from .layer_maps import Tower
+from ...checks import ConfigError
+from ..effects import Context
+from ..tensors import TensorInfo, children, join, relative, walk
+from .maps import Tower
 from .protocols import offered_by
-from .rules import Context
 from .stacks import STEM_WORDS, find_towers
-from .tensors import TensorInfo, children, join, relative, walk
 from .tree import Node, words
 
 _TEACHER_WORDS = {'teacher', 'ema', 'momentum', 'target'}

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import nn
 
-from .tensors import children, join
+from ..tensors import children, join
 
 Shapes = Mapping[str, tuple[int, ...]]
 

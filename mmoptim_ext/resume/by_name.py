@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..checkpoints.version import FORMAT_VERSION, KEY, check_version
 from ..checks import ConfigError, some
 from ..grouping.plan import Plan
 from ..grouping.tensors import TRANSPARENT, TensorInfo
@@ -16,7 +17,6 @@ from ..wrappers import before_first_use, fire_first_use, warn
 from .group_values import carry_counters, check_same_optimizer, optimizer_class, report_changes
 from .nameless import misshapen, names_by_order
 from .progress import Progress
-from .version import FORMAT_VERSION, KEY, check_version
 
 # An option of Adam or RMSprop, the moment that it adds, and one that is always there.
 _OPTIONAL_MOMENTS = (

@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from mmoptim_ext import GroupedOptimWrapperConstructor
-from mmoptim_ext.optimizers import clipping, fused, fused_step, layouts
-from mmoptim_ext.optimizers.kernels import speed_up
+from mmoptim_ext.kernels import fused, fused_step, layouts
+from mmoptim_ext.kernels.speed_up import speed_up
+from mmoptim_ext.runtime import clipping
 
 needs_kernels = pytest.mark.skipif(
     not hasattr(torch, '_fused_adagrad_'), reason='this torch has no fused CPU kernels'

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mmoptim_ext import AutocastOptimWrapper, ConfigError, MAROptimWrapperConstructor
-from mmoptim_ext.optimizers import autocast
+from mmoptim_ext.runtime import autocast
 
 HAS_SCALER = hasattr(torch.amp, 'GradScaler')
 needs_scaler = pytest.mark.skipif(not HAS_SCALER, reason='this torch has no scaler for the CPU')

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..checks import ConfigError
-from .tensors import join
+from ...checks import ConfigError
+from ..tensors import join
 from .tree import Node, words
 
 HEAD_WORDS = {'head', 'heads', 'neck', 'classifier', 'pooler', 'predictor', 'projector'}

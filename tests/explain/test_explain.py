@@ -31,7 +31,7 @@ from mmoptim_ext.explain import plot, schedule
 from mmoptim_ext.explain.build import explain
 from mmoptim_ext.explain.fold import fold
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MARKUP = '<img src=x onerror="alert(1)"></td><b>$a_[bold]é'
 GROUPED = 'GroupedOptimWrapperConstructor'
 STOCK = 'DefaultOptimWrapperConstructor'

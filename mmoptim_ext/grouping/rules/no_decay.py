@@ -5,10 +5,10 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 
-from ..checks import some, suggest
-from .rules import Context, Effect, Rule
+from ...checks import some, suggest
+from ..effects import Context, Effect, Rule
+from ..tensors import TensorInfo, join, walk
 from .selectors import suggest_name
-from .tensors import TensorInfo, join, walk
 
 
 @functools.lru_cache(maxsize=256)

@@ -221,7 +221,7 @@ FIXTURE = dict(
 )
 
 
-@pytest.mark.parametrize('path', sorted(Path(__file__).parent.glob('fixtures/format_*.pth')))
+@pytest.mark.parametrize('path', sorted(Path(__file__).parents[1].glob('fixtures/format_*.pth')))
 def test_every_released_format_resumes_whole(tmp_path, path):
     """Each fixture is `epoch_2.pth` of a run of FIXTURE. Never write one again: add one."""
     whole, resumed = train(tmp_path / 'a', **FIXTURE), train(tmp_path / 'b', path, **FIXTURE)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import fused
+from ..kernels import fused
 
 _JOINED = 2**12  # shorter vectors are joined: a call costs more than copying them
 _THREADED = 2**15  # a smaller tensor is done before a second thread has started

@@ -10,7 +10,8 @@ from mmengine.registry import OPTIMIZERS
 from torch import nn
 
 from mmoptim_ext import ConfigError, FastLamb
-from mmoptim_ext.optimizers import fused, lamb_update
+from mmoptim_ext.kernels import fused
+from mmoptim_ext.optimizers import lamb_update
 
 needs_kernels = pytest.mark.skipif(
     not hasattr(torch, '_fused_adagrad_'), reason='this torch has no fused CPU kernels'

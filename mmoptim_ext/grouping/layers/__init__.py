@@ -1,0 +1,1 @@
+"""Finds the layers of a model, for layer decay."""

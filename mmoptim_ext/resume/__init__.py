@@ -1,0 +1,1 @@
+"""Fits saved state to the present run."""

@@ -1,0 +1,1 @@
+"""What happens around an update: the controller, its clock and its parts."""
