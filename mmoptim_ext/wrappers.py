@@ -1,20 +1,11 @@
 """What we need to know of an optimizer wrapper, and MMEngine does not expose."""
 
 import gc
-import logging
 from collections.abc import Callable
 from typing import Any
 
-from mmengine.logging import MessageHub, print_log
+from mmengine.logging import MessageHub
 from mmengine.optim import BaseOptimWrapper, OptimWrapperDict, _ParamScheduler
-
-
-def log(message: str, level: int = logging.INFO) -> None:
-    print_log(message, logger='current', level=level)
-
-
-def warn(message: str) -> None:
-    log(message, logging.WARNING)
 
 
 def named_wrappers(wrapper: Any) -> dict[str, Any]:

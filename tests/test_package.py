@@ -11,7 +11,7 @@ import sys
 import pytest
 from mmengine.config import Config
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, Registry
-from toy_runs import ROOT, child_env
+from processes import ROOT, child_env
 
 import mmoptim_ext
 from mmoptim_ext.registry import register

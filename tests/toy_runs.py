@@ -4,14 +4,10 @@ import collections
 import copy
 import itertools
 import logging
-import os
 import random
-import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
+import mmengine.config.config
 import numpy as np
 import torch
 from mmengine.config import Config
@@ -25,7 +21,8 @@ from torch import nn
 
 import mmoptim_ext
 
-ROOT = Path(__file__).resolve().parents[1]
+# MMEngine formats the config for each checkpoint, which would be most of a toy run's time.
+mmengine.config.config.FormatCode = lambda text, **_: (text, False)
 _names = itertools.count()
 
 
@@ -218,39 +215,6 @@ def write_config(path, **overrides):
     cfg = config(path.parent / 'run', **defaults | overrides)
     path.write_text('\n'.join(f'{key} = {value!r}' for key, value in cfg.to_dict().items()))
     return str(path)
-
-
-def child_env(**extra):
-    path = os.pathsep.join([str(ROOT), str(ROOT / 'tests'), str(ROOT / 'tests/backends')])
-    return os.environ | dict(PYTHONPATH=path, OMP_NUM_THREADS='1', GLOO_SOCKET_IFNAME='lo') | extra
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return str(probe.getsockname()[1])
-
-
-def run_ranks(count, *arguments, timeout=240, **env):
-    """Run `python ARGUMENTS` as `count` ranks on this machine. Return statuses and output."""
-    env |= dict(MASTER_ADDR='127.0.0.1', MASTER_PORT=free_port(), WORLD_SIZE=str(count))
-    with tempfile.TemporaryFile('w+') as output:
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                env=child_env(RANK=str(rank), LOCAL_RANK=str(rank), CUDA_VISIBLE_DEVICES='', **env),
-                stdout=output,
-                stderr=output,
-            )
-            for rank in range(count)
-        ]
-        try:
-            statuses = [rank.wait(timeout) for rank in ranks]
-        finally:
-            for rank in ranks:
-                rank.kill()
-        output.seek(0)
-        return statuses, output.read()
 
 
 class Messages(logging.Handler):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checks import ConfigError
-from ..wrappers import warn
+from ..logs import warn
 from .unpickling import is_whole
 
 

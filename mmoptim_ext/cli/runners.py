@@ -1,8 +1,9 @@
 """What `train` and `test` share: their flags, and building and running the runner."""
 
 import argparse
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,9 @@ class _Started(Hook):
     before_test_iter = before_train_iter
 
 
-def launch(cfg: Config, method: str, resuming: Mapping[str, Any]) -> None:
-    """Build the runner that the config names, and call its `train` or `test`.
+@contextlib.contextmanager
+def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
+    """Build the runner that the config names, with our hooks, and end its process group after.
 
     `resuming` goes to SafeResumeHook. Our hooks stay out of the config, which the runner dumps:
     trust in one checkpoint must not pass to the next run.
@@ -110,7 +112,7 @@ def launch(cfg: Config, method: str, resuming: Mapping[str, Any]) -> None:
         runner.hooks[:] = [hook for hook in runner.hooks if type(hook) not in ours]
         for hook in (safe_resume, ZeroCheckpointHook(), RangesHook(), started):
             runner.register_hook(hook)
-        getattr(runner, method)()
+        yield runner
     if not had_group and dist.is_available() and dist.is_initialized():
         dist.barrier()  # rank 0 may still be saving
         dist.destroy_process_group()

@@ -3,7 +3,7 @@
 import argparse
 
 from ..checks import ConfigError
-from .runners import add_runner_arguments, launch, resume_arguments, runner_config
+from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,5 +16,6 @@ def run(args: argparse.Namespace) -> int:
     if not cfg.get('test_dataloader'):
         raise ConfigError(f"{args.config} has no 'test_dataloader', which testing needs.")
     cfg.load_from, cfg.resume = args.checkpoint, False
-    launch(cfg, 'test', resume_arguments(cfg, trust=args.trust_checkpoint))
+    with open_runner(cfg, resume_arguments(cfg, trust=args.trust_checkpoint)) as runner:
+        runner.test()
     return 0

@@ -9,9 +9,9 @@ from mmengine.config import Config
 from ..checkpoints.files import find_resumable
 from ..checkpoints.unpickling import load_checkpoint
 from ..checks import ConfigError
-from ..wrappers import warn
+from ..logs import warn
 from .mistakes import as_config_errors
-from .runners import add_runner_arguments, launch, resume_arguments, runner_config, type_name
+from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config, type_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,5 +84,6 @@ def run(args: argparse.Namespace) -> int:
     resuming = resume_arguments(cfg, trust=args.trust_checkpoint, new_schedule=args.new_schedule)
     with as_config_errors():
         _keep_seed(cfg, resuming.get('trust', False))
-    launch(cfg, 'train', resuming)
+    with open_runner(cfg, resuming) as runner:
+        runner.train()
     return 0

@@ -18,13 +18,13 @@ from ..grouping.rules.stock import is_mmcv_dcn
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, unwrap
 from ..kernels.speed_up import speed_up
+from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
 from ..registry import lookup, register
 from ..resume.by_name import StateByName
 from ..runtime.clipping import speed_up_clipping
 from ..runtime.freezing import Freezer
 from ..runtime.fsdp import use_whole_norms
-from ..wrappers import log, warn
 
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)

@@ -7,10 +7,11 @@ from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 
 from ..checks import ConfigError, number
+from ..logs import log
 from ..registry import register
 from ..schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from ..schedulers.base import ClosedFormScheduler
-from ..wrappers import fire_first_use, log, named_wrappers, schedulers_of
+from ..wrappers import fire_first_use, named_wrappers, schedulers_of
 from .ranges import log_ranges
 
 _SPAN_KEY = 'annealing_hook_iters'

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..checks import count, some
 from ..grouping.tensors import list_tensors
+from ..logs import log, warn
 from ..registry import register
 from ..runtime.fsdp import is_sharded
-from ..wrappers import log, named_wrappers, real_groups, warn
+from ..wrappers import named_wrappers, real_groups
 from .ranges import log_ranges
 
 _BLOCK = re.compile(r'.*?(^|\.)\d+((\.[a-z_]+)??\.\d+(?=\..*\.))?(?=\.)')

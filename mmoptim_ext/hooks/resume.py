@@ -14,10 +14,11 @@ from ..checkpoints.files import DeferredRemoval, atomic_saver
 from ..checkpoints.loaders import lend_loader
 from ..checkpoints.version import FORMAT_VERSION, KEY, check_version
 from ..checks import flag
+from ..logs import warn
 from ..registry import register
 from ..resume import random_state
 from ..resume.schedules import ScheduleResumption
-from ..wrappers import accumulation, before_first_use, named_wrappers, warn
+from ..wrappers import accumulation, before_first_use, named_wrappers
 from .saving import checkpoint_hooks, saves_after
 
 # The other strategies write folders, or name their files themselves.

@@ -13,7 +13,8 @@ from ..checkpoints.version import FORMAT_VERSION, KEY, check_version
 from ..checks import ConfigError, some
 from ..grouping.plan import Plan
 from ..grouping.tensors import TRANSPARENT, TensorInfo
-from ..wrappers import before_first_use, fire_first_use, warn
+from ..logs import warn
+from ..wrappers import before_first_use, fire_first_use
 from .group_values import carry_counters, check_same_optimizer, optimizer_class, report_changes
 from .nameless import misshapen, names_by_order
 from .progress import Progress

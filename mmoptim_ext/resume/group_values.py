@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ..checks import ConfigError, some
+from ..logs import log
 from ..optimizers.arguments import signature_defaults
 from ..optimizers.zero import ZeroShardedOptimizer
-from ..wrappers import log, schedulers_of
+from ..wrappers import schedulers_of
 
 # How the step is computed, not what it computes. torch's versions differ in these.
 _KERNEL_KEYS = {'foreach', 'fused', 'capturable', 'differentiable'}

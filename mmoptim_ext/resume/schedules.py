@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..checks import ConfigError
+from ..logs import log, warn
 from ..schedulers.base import ClosedFormScheduler
 from ..schedulers.kinds import kind_of_state, mismatch
 from ..schedulers.replay import iterate, waits_for_validation
-from ..wrappers import fire_first_use, log, real_groups, warn
+from ..wrappers import fire_first_use, real_groups
 
 _PROGRESS = {'last_step', '_global_step', '_last_value', 'verbose', 'base_values', 'min_values'}
 _PROGRESS |= {'best', 'num_bad_epochs', 'cooldown_counter', 'rule_worse'}  # ReduceOnPlateau's

@@ -12,8 +12,8 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 
 from ..checks import ConfigError, flag, number, read_numbers, unknown
+from ..logs import warn
 from ..registry import register
-from ..wrappers import warn
 
 _DTYPES = {name: getattr(torch, name) for name in ('bfloat16', 'float16', 'float32', 'float64')}
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..checks import ConfigError, some
 from ..grouping.plan import Entry, Plan
 from ..grouping.tensors import fsdp_units, unwrap, walk
-from ..wrappers import warn
+from ..logs import warn
 
 _HOLD = '_statistics_hold'
 

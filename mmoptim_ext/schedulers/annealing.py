@@ -7,8 +7,9 @@ from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
 
 from ..checks import ConfigError, count, number
+from ..logs import warn
 from ..registry import register
-from ..wrappers import real_groups, warn
+from ..wrappers import real_groups
 from .base import ClosedFormScheduler, unit_hint
 from .curves import progress_at, warmup_annealing
 from .windows import ends_early

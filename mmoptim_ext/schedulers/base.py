@@ -9,16 +9,15 @@ from mmengine.optim.scheduler.param_scheduler import INF
 
 from ..checkpoints.version import FORMAT_VERSION, check_version
 from ..checks import ConfigError, count, flag, number, read_numbers, strings, unknown
+from ..logs import log, warn
 from ..registry import CURVES, build
 from ..wrappers import (
     accumulation,
     before_first_use,
     fire_first_use,
-    log,
     real_groups,
     run_length,
     schedulers_of,
-    warn,
 )
 from .kinds import kind_of_state, mismatch
 from .windows import ends_after_one_epoch, ends_early, is_one_epoch, settle

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from mmengine._strategy.deepspeed import DeepSpeedOptimWrapper
-from toy_runs import ToyNet, assert_same_weights, build, loader, optim, run_ranks, train
+from processes import run_ranks
+from toy_runs import ToyNet, assert_same_weights, build, loader, optim, train
 
 
 @pytest.mark.skipif(not importlib.util.find_spec('deepspeed'), reason='needs deepspeed')

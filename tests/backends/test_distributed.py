@@ -6,7 +6,8 @@ import sys
 import distributed_cases
 import pytest
 import torch
-from toy_runs import ROOT, assert_same_weights, child_env, free_port, optim, run_ranks, write_config
+from processes import ROOT, child_env, free_port, run_ranks
+from toy_runs import assert_same_weights, optim, write_config
 
 CASES = [
     'ddp_matches_one_process',

@@ -10,16 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from toy_runs import (
-    ROOT,
-    VALIDATION,
-    Messages,
-    assert_same_weights,
-    by_iteration,
-    child_env,
-    optim,
-    write_config,
-)
+from processes import ROOT, child_env
+from toy_runs import VALIDATION, Messages, assert_same_weights, by_iteration, optim, write_config
 
 from mmoptim_ext import load_checkpoint
 from mmoptim_ext.checkpoints.files import find_resumable

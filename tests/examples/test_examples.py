@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from mmengine.config import Config
-from toy_runs import ROOT, child_env, run_ranks
+from processes import ROOT, child_env, run_ranks
 
 from mmoptim_ext import ConfigError, load_checkpoint
 from mmoptim_ext.cli import main

@@ -14,7 +14,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from toy_runs import ROOT, VALIDATION, by_iteration, loader, optim, run_ranks, train
+from processes import ROOT, run_ranks
+from toy_runs import VALIDATION, by_iteration, loader, optim, train
 
 import mmoptim_ext
 from mmoptim_ext.cli import main

@@ -5,7 +5,7 @@ from inspect import Parameter
 
 import pytest
 import released_runs
-from toy_runs import ROOT
+from processes import ROOT
 
 import mmoptim_ext
 
