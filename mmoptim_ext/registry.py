@@ -25,6 +25,10 @@ def family(registry: Registry) -> Iterator[Registry]:
         yield from family(child)
 
 
+def names_in(*registries: Registry) -> set[str]:
+    return {name for root in registries for scope in family(root) for name in scope.module_dict}
+
+
 def register(registry: Registry) -> Callable[[_Class], _Class]:
     """Register one of our classes with MMEngine, replacing a pasted class of the same name."""
 
@@ -54,7 +58,7 @@ def lookup(registry: Registry, name: Any) -> Any:
         with registry.switch_scope_and_registry(None) as scoped:
             found = scoped.get(name)
     if found is None:
-        raise unknown(registry.name, name, {k for r in family(registry) for k in r.module_dict})
+        raise unknown(registry.name, name, names_in(registry))
     return found
 
 

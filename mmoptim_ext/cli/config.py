@@ -1,23 +1,21 @@
 """Reads a config as people really save it."""
 
 import argparse
-import builtins
-import contextlib
 import json
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import yaml
 from mmengine.config import Config, DictAction
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 
 from ..checks import ConfigError, nearest, read_numbers, suggest, unknown
-from ..registry import family
+from ..compat.config_files import read_config
+from ..registry import names_in
 from .mistakes import as_config_errors, describe
 
 # What runners read. A config may hold any other variable, so only a near miss is a mistake.
@@ -41,24 +39,6 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@contextlib.contextmanager
-def _skipping_byte_order_marks() -> Iterator[None]:
-    """MMEngine opens a config and its bases in many places, and chokes on the mark in each."""
-
-    def open_text(file: Any, mode: str = 'r', **kwargs: Any) -> Any:
-        if mode == 'r':
-            kwargs['encoding'] = 'utf-8-sig'
-        return builtins.open(file, mode, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        for name in (Config.__module__, 'mmengine.fileio.handlers.base'):
-            if name in sys.modules:
-                stack.enter_context(
-                    mock.patch.object(sys.modules[name], 'open', open_text, create=True)
-                )
-        yield
-
-
 def _read(path: str) -> Config:
     file = Path(path).expanduser()
     if not file.is_file():
@@ -69,8 +49,7 @@ def _read(path: str) -> Config:
     if os.getcwd() not in sys.path:  # for custom_imports; an installed command does not add it
         sys.path.append(os.getcwd())
     try:
-        with _skipping_byte_order_marks():
-            return Config.fromfile(str(file))
+        return read_config(str(file))
     except UnicodeDecodeError:
         raise ConfigError(f'Cannot read {path}: it or a base is not saved as UTF-8.') from None
     except Exception as error:
@@ -87,8 +66,7 @@ def _read(path: str) -> Config:
 
 def _tuples_to_lists(node: Any) -> None:
     """--cfg-options can index a list of dicts, but not a tuple of them."""
-    for key in list(node.keys()):
-        value = node[key]
+    for key, value in list(node.items()):
         if isinstance(value, tuple) and value and all(isinstance(v, dict) for v in value):
             node[key] = list(value)
         elif isinstance(value, dict):
@@ -114,9 +92,8 @@ def _check_top_level(cfg: Config) -> None:
 def _is_constructor(name: Any) -> bool:
     if not isinstance(name, str):
         return isinstance(name, type) and hasattr(name, 'add_params')
-    wrappers = [key for r in family(OPTIM_WRAPPERS) for key in r.module_dict]
-    constructors = [key for r in family(OPTIM_WRAPPER_CONSTRUCTORS) for key in r.module_dict]
-    return nearest(name, wrappers + constructors) in constructors
+    constructors = names_in(OPTIM_WRAPPER_CONSTRUCTORS)
+    return nearest(name, names_in(OPTIM_WRAPPERS) | constructors) in constructors
 
 
 def _spell_constructor(wrapper: Any) -> None:
@@ -139,8 +116,7 @@ def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Conf
     cfg = _read(path)
     with as_config_errors():
         if path.endswith(('.yaml', '.yml')):
-            for key in cfg:
-                cfg[key] = read_numbers(cfg[key])
+            cfg.update({key: read_numbers(cfg[key]) for key in cfg})
         if cfg_options:
             _tuples_to_lists(cfg)
             cfg.merge_from_dict(dict(cfg_options))

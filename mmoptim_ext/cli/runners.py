@@ -83,15 +83,15 @@ def _start_cpu_ranks(cfg: Config) -> None:
 
 
 class _Started(Hook):
-    """Notes the first batch. Before it, a failure is the config's; after it, a crash."""
+    """Notes the start of the loop. After it, every failure is a crash."""
 
     priority = 'HIGHEST'
     has_started = False
 
-    def before_train_iter(self, *args: Any, **kwargs: Any) -> None:
+    def before_train_epoch(self, *args: Any, **kwargs: Any) -> None:
         self.has_started = True
 
-    before_test_iter = before_train_iter
+    before_test_epoch = before_train_epoch
 
 
 @contextlib.contextmanager
