@@ -10,11 +10,11 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
 from ..checks import ConfigError, nearest, number, read_numbers, some, unknown
-from ..grouping.adopt import plan_from_groups, reconcile
+from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
-from ..grouping.rules.stock import is_mmcv_dcn
+from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, unwrap
 from ..kernels.speed_up import speed_up
@@ -33,6 +33,10 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
 
     A recipe overrides `default_rules`, and may set the class attributes below. Overriding
     `add_params` works as it does in MMEngine.
+
+    Args:
+        optim_wrapper_cfg: The wrapper's config with its `optimizer`, or one such for each child.
+        paramwise_cfg: Rules and factors; docs/keys.md lists the keys.
     """
 
     #: Values for `paramwise_cfg` keys that the config leaves out.
@@ -40,6 +44,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
     #: What an absent `weight_decay` means. None: the optimizer's own default.
     default_weight_decay: float | None = None
 
+    paramwise_cfg: dict
     base_lr: Any
     base_wd: Any
     # With several optimizers each sees one child, but freezing must reach the DDP around all.
@@ -137,14 +142,16 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             return plan
         self._planned = {id(entry.tensor.param): entry for entry in plan.entries}
         groups: list[dict] = []
+        cfg, self.paramwise_cfg = self.paramwise_cfg, (watched := WatchedKeys(self.paramwise_cfg))
         try:
             self.add_params(groups, unwrap(model))
         finally:
-            bypassed = self._planned
+            bypassed, self.paramwise_cfg = self._planned, cfg
             del self._planned
         author = f'{type(self).__name__}.add_params'
         adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
-        return _heed_strict(reconcile(adopted, plan, bypassed, author), self.paramwise_cfg)
+        unread = cfg.keys() - watched.read - {*STOCK_KEYS}  # it replaces those, as in MMEngine
+        return _heed_strict(reconcile(adopted, plan, bypassed, unread, author), cfg)
 
     def add_params(
         self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None

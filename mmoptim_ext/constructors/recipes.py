@@ -13,7 +13,11 @@ from .base import GroupedOptimWrapperConstructor
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class MAROptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """MAR and Harmon: no decay for flat tensors, biases and the diffusion head."""
+    """MAR and Harmon: no decay for flat tensors, biases and the diffusion head.
+
+    Args:
+        optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
+    """
 
     default_weight_decay = 0.0
 
@@ -23,7 +27,11 @@ class MAROptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class LayerDecayOptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """Layer-wise lr decay, with the standard no-decay split."""
+    """Layer-wise lr decay, with the standard no-decay split. It needs a rate.
+
+    Args:
+        optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
+    """
 
     def default_rules(self) -> list[Rule]:
         return [FlatOrBias(), ModelDeclared()]
@@ -38,7 +46,11 @@ class LayerDecayOptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class DCNOptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """InternImage: a tenth of the lr for deformable offsets, and the standard no-decay split."""
+    """InternImage: a tenth of the lr for deformable offsets, and the standard no-decay split.
+
+    Args:
+        optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
+    """
 
     paramwise_defaults = {'dcn_lr_mult': 0.1}
 
@@ -48,7 +60,11 @@ class DCNOptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class CLIPOptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """CLIP: no decay for gains, biases and `logit_scale`."""
+    """CLIP: no decay for gains, biases and `logit_scale`.
+
+    Args:
+        optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
+    """
 
     def default_rules(self) -> list[Rule]:
         return [FlatOrBias(), GainOrBias()]

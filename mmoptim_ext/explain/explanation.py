@@ -7,13 +7,11 @@ from typing import Any
 from mmengine.config import Config
 
 from ..checks import ConfigError
+from ..grouping.groups import FACTOR_KEYS, KERNEL_KEYS, LABEL_KEYS
 from ..grouping.plan import Entry, Plan
 from ..grouping.rules.selectors import segment_pattern, suggest_name
 
-# Constructors note these in their groups, or they pick a kernel. None changes an update.
-_NOT_SETTINGS = frozenset(
-    {'lr', 'weight_decay', 'lr_scale', 'weight_decay_scale', 'layer_id', 'name', 'fused', 'foreach'}
-)
+_NOT_SETTINGS = FACTOR_KEYS | LABEL_KEYS | KERNEL_KEYS | {'lr', 'weight_decay'}
 
 
 @dataclass

@@ -2,56 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from mmengine.optim import DefaultOptimWrapperConstructor
 from torch import nn
 
 from ..checks import ConfigError, suggest
-from ..grouping.effects import Context, Effect
+from ..grouping.adopt import WatchedKeys
+from ..grouping.effects import Context, Effect, Source
 from ..grouping.paramwise import PARAMWISE_KEYS
 from ..grouping.plan import Base, Entry, make_entry
 from ..grouping.rules.stock import STOCK_KEYS, StockRule
 from .explanation import Part
-
-
-class WatchedKeys(dict):
-    """A `paramwise_cfg` that records which of its keys are read."""
-
-    def __init__(self, cfg: Mapping[str, Any]) -> None:
-        super().__init__(cfg)
-        self.read: set[str] = set()
-
-    def __getitem__(self, key: str) -> Any:
-        self.read.add(key)
-        return super().__getitem__(key)
-
-    def __getattr__(self, key: str) -> Any:  # as a ConfigDict allows
-        if key in self:
-            return self[key]
-        raise AttributeError(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self.read.add(key)
-        return super().pop(key, *default)
-
-    # After a copy or a loop there is no telling, so all keys count as read.
-    def __iter__(self) -> Iterator[str]:
-        self.read.update(self.keys())
-        return super().__iter__()
-
-    def items(self) -> Any:
-        self.read.update(self.keys())
-        return super().items()
-
-    def forget_checks(self, constructor: Any) -> None:
-        """The stock `__init__` reads `custom_keys` only to check its type."""
-        if type(constructor).__init__ is DefaultOptimWrapperConstructor.__init__:
-            self.read.clear()
 
 
 def _ignored(cfg: WatchedKeys, author: str) -> Iterator[str]:
@@ -89,17 +51,17 @@ def add_reasons(parts: list[Part], model: nn.Module, cfg: WatchedKeys, author: s
         option_names = {name for part in parts for name in part.defaults}
         for tensor, effect in StockRule(used, option_names).effects(context):
             by_param.setdefault(id(tensor.param), []).append(effect)
-    matched: dict[str, None] = {}
-    credited: set[str] = set()
+    matched: dict[Source, None] = {}
+    credited: set[Source] = set()
     for part in parts:
         for entry in part.plan.entries:
             stock = by_param.get(id(entry.tensor.param), [])
             entry.effects = _reasons(entry, stock, part.plan.base, author)
-            matched |= dict.fromkeys(effect.reason for effect in stock)
-            credited |= {effect.reason for effect in entry.effects}
+            matched |= dict.fromkeys(effect.source for effect in stock)
+            credited |= {effect.source for effect in entry.effects}
     overruled = [
-        f'{reason} matches tensors, but {author} gives none of them its values.'
-        for reason in matched
-        if reason not in credited
+        f'{source.label} matches tensors, but {author} gives none of them its values.'
+        for source in matched
+        if source not in credited
     ]
     return [*context.warnings, *_ignored(cfg, author), *overruled]

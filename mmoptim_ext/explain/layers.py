@@ -4,16 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ..grouping.layers.names import layer_of
 from ..grouping.plan import Entry
-
-
-def _cut(name: str, numbers: int) -> str:
-    """Cut a name after so many numbered segments. With none, keep the top two modules."""
-    *modules, leaf = name.split('.')
-    ends = [index + 1 for index, segment in enumerate(modules) if segment.isdecimal()]
-    if ends:
-        return '.'.join(modules[: ends[:numbers][-1]])
-    return '.'.join([*modules, leaf][:2] if leaf not in ('weight', 'bias') else modules[:2]) or leaf
 
 
 def _rates(entries: Sequence[Entry]) -> dict[str, set[float | None]]:
@@ -37,9 +29,9 @@ def by_layer(entries: Sequence[Entry], room: int) -> dict[str, list[Entry]]:
     rates = _rates(entries)
     blocks = defaultdict(set)
     for entry in entries:
-        if (block := _cut(entry.name, 2)) != (stage := _cut(entry.name, 1)):
+        if (block := layer_of(entry.name)) != (stage := layer_of(entry.name, whole_stages=True)):
             blocks[stage].add(frozenset(rates[block]))
-    labels = [_cut(e.name, 1 + (len(blocks[_cut(e.name, 1)]) > 1)) for e in entries]
+    labels = [layer_of(e.name, len(blocks[layer_of(e.name, True)]) < 2) for e in entries]
     if len(set(labels)) > room:
         labels = [next((a for a in _ancestors(x) if len(rates[a]) == 1), x) for x in labels]
     layers = defaultdict(list)

@@ -1,6 +1,5 @@
 """The numbers and phrases that the terminal and the page share."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -54,11 +53,11 @@ def rules_used(part: Part) -> list[tuple[str, int]]:
     by_rule: dict[str, list[Effect]] = defaultdict(list)
     for entry in part.plan.entries:
         for effect in entry.effects:
-            by_rule[re.sub(r' \*\* \S+', '', effect.reason)].append(effect)
-    return [(_span(reason, effects), len(effects)) for reason, effects in by_rule.items()]
+            by_rule[effect.source.label].append(effect)
+    return [(_span(label, effects), len(effects)) for label, effects in by_rule.items()]
 
 
-def _span(reason: str, effects: list[Effect]) -> str:
+def _span(rule: str, effects: list[Effect]) -> str:
     if all(effect == effects[0] for effect in effects):
         return str(effects[0])
     spans = []
@@ -67,4 +66,4 @@ def _span(reason: str, effects: list[Effect]) -> str:
         if factors != [1]:
             ends = dict.fromkeys(f'{factor:.4g}' for factor in (factors[0], factors[-1]))
             spans.append(f'{label} x {" to ".join(ends)}')
-    return f'{reason}: {", ".join(spans) or "various values"}'
+    return f'{rule}: {", ".join(spans) or "various values"}'

@@ -1,18 +1,55 @@
 """Reads groups that other code made back into a plan."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from mmengine.optim import DefaultOptimWrapperConstructor
 
 from ..checks import ConfigError, some
-from .effects import Effect
+from .effects import Effect, Source
+from .groups import FACTOR_KEYS, NAME_KEYS
 from .plan import Base, Plan, make_entry
 from .tensors import TensorInfo
 
-# These differ from tensor to tensor, or are already in the values.
-_BOOKKEEPING = {'params', 'param_names', 'param_name', 'lr_mult', 'decay_mult'}
+
+class WatchedKeys(dict):
+    """A `paramwise_cfg` that records which of its keys are read."""
+
+    def __init__(self, cfg: Mapping[str, Any]) -> None:
+        super().__init__(cfg)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def __getattr__(self, key: str) -> Any:  # as a ConfigDict allows
+        if key in self:
+            return self[key]
+        raise AttributeError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.read.add(key)
+        return super().pop(key, *default)
+
+    # After a copy or a loop there is no telling, so all keys count as read.
+    def __iter__(self) -> Iterator[str]:
+        self.read.update(self.keys())
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self.read.update(self.keys())
+        return super().items()
+
+    def forget_checks(self, constructor: Any) -> None:
+        """The stock `__init__` reads `custom_keys` only to check its type."""
+        if type(constructor).__init__ is DefaultOptimWrapperConstructor.__init__:
+            self.read.clear()
 
 
 def plan_from_groups(
@@ -22,7 +59,7 @@ def plan_from_groups(
     by_id = {id(tensor.param): tensor for tensor in tensors}
     chosen: dict[TensorInfo, Effect] = {}
     for index, group in enumerate(groups):
-        options = {key: value for key, value in group.items() if key not in _BOOKKEEPING}
+        options = {key: v for key, v in group.items() if key not in NAME_KEYS | FACTOR_KEYS}
         values = {key: options.pop(key, None) for key in ('lr', 'weight_decay')}
         effect = Effect(
             reason=f'set by {author}',
@@ -47,25 +84,26 @@ def plan_from_groups(
     return Plan(base, entries)
 
 
-def reconcile(adopted: Plan, by_rules: Plan, bypassed: Collection[int], author: str) -> Plan:
+def reconcile(
+    adopted: Plan, by_rules: Plan, bypassed: Collection[int], unread: Collection[str], author: str
+) -> Plan:
     """Add what the rules decided to a plan that an override of `add_params` had the last word on.
 
-    `bypassed` are the ids of the tensors for which it never called the base method. Those got no
-    values from the rules, but freezing does not pass through groups and still holds.
+    `bypassed` are the ids of the tensors for which it never called the base method: of the rules,
+    only freezing holds for those. `unread` are the config's keys that it did not read for itself.
     """
-    ignored: dict[str, None] = {}
+    ignored: list[Source] = []
     for entry, ruled in zip(adopted.entries, by_rules.entries):
         effects = ruled.effects
         if id(entry.tensor.param) in bypassed:
             freezes = [effect for effect in effects if effect.freeze or effect.freeze_until]
             if not entry.frozen:
-                ignored |= {e.reason: None for e in effects if e not in freezes}
+                ignored += [e.source for e in effects if e not in freezes]
             effects = freezes
         entry.effects = [*effects, *entry.effects]
         entry.frozen |= any(effect.freeze for effect in effects)
         entry.freeze_until = ruled.freeze_until
     warnings = list(by_rules.warnings)
-    # The override may well read MMEngine's keys for itself, but it knows nothing of `rules`.
-    if rules := [reason for reason in ignored if reason.startswith('rules[')]:
-        warnings.append(f'{author} does not call super().add_params, so it ignores {some(rules)}.')
+    if lost := some(dict.fromkeys(source.label for source in ignored if source.key in unread)):
+        warnings.append(f'{author} does not call super().add_params, so it ignores {lost}.')
     return dataclasses.replace(adopted, warnings=warnings)

@@ -2,23 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from ..checks import ConfigError, count, flag, number, read_numbers
+from .groups import NAME_KEYS
 from .tensors import TensorInfo, list_tensors, unwrap
 
-_NOT_OPTIONS = ('params', 'param_names', 'lr', 'weight_decay')
+
+@dataclass(frozen=True)
+class Source:
+    """The rule that made an effect."""
+
+    label: str = ''  # its name in messages
+    key: str | None = None  # the `paramwise_cfg` key behind it
+    patterns: tuple[str, ...] = ()  # what it looks for in names
 
 
 @dataclass(kw_only=True)
 class Effect:
     """What one rule does to one tensor, and why.
 
-    Factors multiply. `lr` and `weight_decay` replace the product. For those two, for `group` and
-    for each of the `options`, the last rule wins.
+    Args:
+        reason: The words that `explain` shows.
+        lr_mult, decay_mult: Factors. Those of all rules multiply.
+        lr, weight_decay: Values that replace the product. The last rule wins.
+        options, group: Other group options, and a name for the group. The last rule wins.
+        freeze, freeze_until: Never train the tensor, or not for so many updates.
+        freeze_stats: Hold BatchNorm's running statistics meanwhile.
+        source: The rule that made it. It is filled in for a rule of your own.
     """
 
     reason: str
@@ -31,8 +45,10 @@ class Effect:
     freeze: bool = False
     freeze_until: int = 0
     freeze_stats: bool = False
+    source: Source = Source()
 
     def __post_init__(self) -> None:
+        self.source = replace(self.source, label=self.source.label or self.reason)
         try:
             self._check()
         except ConfigError as error:
@@ -48,7 +64,7 @@ class Effect:
         if not isinstance(self.options, Mapping):
             raise ConfigError(f'options must be a dict, not {self.options!r}.')
         self.options = read_numbers(self.options)
-        for key in self.options.keys() & _NOT_OPTIONS:
+        for key in self.options.keys() & {*NAME_KEYS, 'lr', 'weight_decay'}:
             raise ConfigError(f'{key!r} cannot be an option; lr and weight_decay go beside them.')
         if self.group is not None and not (isinstance(self.group, str) and self.group):
             raise ConfigError(f'group must be a name, not {self.group!r}.')
@@ -97,7 +113,11 @@ class Context:
 
 
 class Rule:
-    """Gives tensors an `Effect`. Override `effect`, or `effects` to look at the whole model."""
+    """Gives tensors an `Effect`. Override `effect`, or `effects` to look at the whole model.
+
+    Args:
+        None. A subclass's are the other keys of `dict(type=...)` in `paramwise_cfg.rules`.
+    """
 
     #: Rules run in order of stage, so a later stage sees what the earlier ones froze or scaled.
     stage = 0

@@ -16,7 +16,9 @@ from .rules.stock import STOCK_KEYS, StockRule
 
 _LAYER_KEYS = ('layer_decay_rate', 'layer_map', 'min_lr_scale')
 _OPENMMLAB_KEYS = ('decay_rate', 'num_layers', 'decay_type')
-_EFFECT_KEYS = tuple(f.name for f in dataclasses.fields(Effect) if f.name != 'reason')
+_EFFECT_KEYS = tuple(
+    f.name for f in dataclasses.fields(Effect) if f.name not in ('reason', 'source')
+)
 _RULE_KEYS = (*SELECTOR_KEYS, *_EFFECT_KEYS, *_LAYER_KEYS)
 PARAMWISE_KEYS = (
     *STOCK_KEYS,
@@ -86,14 +88,14 @@ class Paramwise:
 
     def _layer_decay(self) -> list[Rule]:
         rates = {
-            number(key, self.cfg[key], at_most=1, positive=True)
+            number(key, self.cfg[key], at_most=1, positive=True): key
             for key in ('layer_decay_rate', 'decay_rate')
             if key in self.cfg
         }
         if len(rates) > 1:
             raise ConfigError('layer_decay_rate and decay_rate mean the same, but differ here.')
         floor = self.cfg.get('min_lr_scale', 0)
-        return [LayerDecayRule(rate, self._layer_map(), floor) for rate in rates]
+        return [LayerDecayRule(rate, self._layer_map(), floor, key=rates[rate]) for rate in rates]
 
     def _layer_map(self) -> Any:
         layer_map = self.cfg.get('layer_map', 'auto')
@@ -133,7 +135,7 @@ class Paramwise:
         selector = Selector(label, entry)
         rules: list[Rule] = []
         if changes := {key: entry[key] for key in _EFFECT_KEYS if key in entry}:
-            effect = Effect(reason=selector.label, **changes)
+            effect = Effect(reason=selector.label, source=selector.source, **changes)
             if self.option_names is not None:
                 for key in effect.options.keys() - {*self.option_names}:
                     raise unknown(f'optimizer option in {label}:', key, self.option_names)
@@ -146,6 +148,7 @@ class Paramwise:
                     shared.get('layer_map'),
                     shared.get('min_lr_scale', 0),
                     selector,
+                    key='rules',
                 )
             )
         elif stray := entry.keys() & _LAYER_KEYS:

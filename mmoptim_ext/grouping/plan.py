@@ -182,9 +182,9 @@ def make_plan(model: nn.Module, rules: Iterable[Rule], base: Base) -> Plan:
             'with freeze=True, or check requires_grad in the model.'
         )
     if base.weight_decay is None:
-        reasons = {e.reason for entry in entries for e in entry.effects if e.weight_decay}
-        for reason in sorted(reasons):
-            context.warn(f'{reason} sets a weight_decay, but this optimizer has none.')
+        labels = {e.source.label for entry in entries for e in entry.effects if e.weight_decay}
+        for label in sorted(labels):
+            context.warn(f'{label} sets a weight_decay, but this optimizer has none.')
     return Plan(base, entries, context.warnings, context.layer_sources)
 
 

@@ -1,7 +1,6 @@
 """Shows what the optimizer is doing to each layer."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,24 +10,13 @@ from mmengine.registry import HOOKS
 from torch import Tensor
 
 from ..checks import count, some
+from ..grouping.layers.names import layer_of
 from ..grouping.tensors import list_tensors
 from ..logs import log, warn
 from ..registry import register
 from ..runtime.fsdp import is_sharded
 from ..wrappers import named_wrappers, real_groups
 from .ranges import log_ranges
-
-_BLOCK = re.compile(r'.*?(^|\.)\d+((\.[a-z_]+)??\.\d+(?=\..*\.))?(?=\.)')
-
-
-def layer_of(name: str) -> str:
-    """Return a tensor's numbered block, or else its module.
-
-    >>> [layer_of(n) for n in ('blocks.3.mlp.0.bias', 'stages.1.blocks.0.fc.bias', 'head.bias')]
-    ['blocks.3', 'stages.1.blocks.0', 'head']
-    """
-    block = _BLOCK.match(name)
-    return block[0] if block else name.rpartition('.')[0] or name
 
 
 def _norms(tensors: list[Tensor]) -> list[float]:

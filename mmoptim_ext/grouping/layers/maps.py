@@ -32,7 +32,11 @@ class Tower:
 
 
 class LayerMap:
-    """Gives each tensor an exponent; its lr factor is `rate ** exponent`."""
+    """Gives each tensor an exponent; its lr factor is `rate ** exponent`.
+
+    Args:
+        None. A subclass's are the other keys of `layer_map=dict(type=...)`.
+    """
 
     def exponents(self, tower: Tower) -> Mapping[str, float]:
         """Return exponents by name: 0 at the top, and also for a name that is left out."""
@@ -63,21 +67,19 @@ def _four_stages(tower: Tower) -> Structure:
     return structure
 
 
-def _optional_count(num_layers: int | None) -> int | None:
-    return None if num_layers is None else count('num_layers', num_layers, at_least=1)
+class _CountedMap(LayerMap):
+    def __init__(self, num_layers: int | None = None) -> None:
+        self.num_layers = 0 if num_layers is None else count('num_layers', num_layers, at_least=1)
 
 
 @LAYER_MAPS.register_module('blocks')
-class BlocksMap(LayerMap):
+class BlocksMap(_CountedMap):
     """One layer for each block: the formula of BEiT, MAE and DINOv2."""
-
-    def __init__(self, num_layers: int | None = None) -> None:
-        self.num_layers = _optional_count(num_layers)
 
     def exponents(self, tower: Tower) -> dict[str, int]:
         structure = tower.structure()
         depths = structure.depths
-        if self.num_layers not in (None, sum(depths)):
+        if self.num_layers not in (0, sum(depths)):
             tower.warn(f'num_layers is {self.num_layers}, but the model has {sum(depths)} blocks.')
         return _from_ids(
             structure,
@@ -87,11 +89,8 @@ class BlocksMap(LayerMap):
 
 
 @LAYER_MAPS.register_module('convnext')
-class ConvNeXtMap(LayerMap):
+class ConvNeXtMap(_CountedMap):
     """One layer for each stage, but one for every three blocks in the third."""
-
-    def __init__(self, num_layers: int | None = None) -> None:
-        self.num_layers = _optional_count(num_layers)
 
     def exponents(self, tower: Tower) -> dict[str, int]:
         structure = _four_stages(tower)
@@ -106,11 +105,8 @@ class ConvNeXtMap(LayerMap):
 
 
 @LAYER_MAPS.register_module('stages')
-class StagesMap(LayerMap):
+class StagesMap(_CountedMap):
     """mmdet's `stage_wise`: one layer for each stage, and all downsampling goes with the stem."""
-
-    def __init__(self, num_layers: int | None = None) -> None:
-        self.num_layers = _optional_count(num_layers)
 
     def exponents(self, tower: Tower) -> dict[str, int]:
         structure = tower.structure()

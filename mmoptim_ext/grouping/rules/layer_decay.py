@@ -9,7 +9,7 @@ from typing import Any
 
 from ...checks import ConfigError, number, some, unknown
 from ...registry import LAYER_MAPS, build
-from ..effects import Context, Effect, Rule
+from ..effects import Context, Effect, Rule, Source
 from ..layers.maps import BlocksMap, LayerMap
 from ..layers.protocols import PROTOCOLS, offered_by
 from ..layers.search import Search
@@ -53,12 +53,13 @@ class LayerDecayRule(Rule):
         layer_map: Any = 'auto',
         min_lr_scale: float = 0.0,
         selector: Selector | None = None,
+        key: str | None = None,
     ) -> None:
         self.label = f'{selector.label}: layer_decay_rate' if selector else 'layer_decay_rate'
         self.rate = number(self.label, rate, at_most=1, positive=True)
         self.layer_map = _layer_map(layer_map)
         self.min_lr_scale = number('min_lr_scale', min_lr_scale, at_most=1)
-        self.selector = selector
+        self.selector, self.key = selector, key
         # After all freezing is known; and a tower's own rule before the model's.
         self.stage = 2 if selector else 3
 
@@ -87,6 +88,7 @@ class LayerDecayRule(Rule):
         floor = ', raised to min_lr_scale' if factor < self.min_lr_scale else ''
         return Effect(
             reason=f'layer decay {self.rate:g}{power} from {source}{floor}',
+            source=Source(f'layer decay {self.rate:g} from {source}{floor}', self.key),
             lr_mult=max(factor, self.min_lr_scale),
         )
 

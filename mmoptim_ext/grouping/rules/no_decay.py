@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ...checks import some, suggest
-from ..effects import Context, Effect, Rule
+from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo, join, walk
 from .selectors import suggest_name
 
 
 @functools.lru_cache(maxsize=256)
-def _no_decay(reason: str) -> Effect:
-    return Effect(reason=reason, decay_mult=0)
+def _no_decay(reason: str, key: str | None = None) -> Effect:
+    return Effect(reason=reason, source=Source(key=key), decay_mult=0)
 
 
 class FlatOrBias(Rule):
@@ -96,13 +96,14 @@ class UserListed(Rule):
         by_name = {name: tensor for tensor in context.tensors for name in tensor.names}
         for word in self.keywords:
             found = dict.fromkeys(tensor for name, tensor in by_name.items() if word in name)
-            yield from ((tensor, _no_decay(f'no_decay_keywords {word!r}')) for tensor in found)
+            effect = _no_decay(f'no_decay_keywords {word!r}', 'no_decay_keywords')
+            yield from ((tensor, effect) for tensor in found)
             if not found:
                 hint = suggest_name(word, context.tensors)
                 context.warn(f'no_decay_keywords: {word!r} matches no tensor.{hint}')
         for name in self.names:
             if name in by_name:
-                yield by_name[name], _no_decay('no_decay_names')
+                yield by_name[name], _no_decay('no_decay_names', 'no_decay_names')
             else:
                 longer = [full for full in by_name if full.endswith(f'.{name}')]
                 hint = f' Did you mean {longer[0]!r}?' if longer else suggest(name, by_name)

@@ -1,8 +1,9 @@
 """A lower lr for the tensors that predict deformable offsets."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from ..effects import Context, Effect, Rule
+from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo
 
 DCN_KEYWORDS = ('offset', 'attention_weights', 'center_feature_scale_proj', 'alpha_beta')
@@ -12,9 +13,9 @@ class OffsetRule(Rule):
     stage = 1  # to see the other factors on the same offsets
 
     def __init__(self, lr_mult: float, keywords: Sequence[str] = DCN_KEYWORDS) -> None:
+        effect = partial(Effect, source=Source(key='dcn_lr_mult'), lr_mult=lr_mult)
         self.by_keyword = {
-            word: Effect(reason=f'dcn_lr_mult (the name contains {word!r})', lr_mult=lr_mult)
-            for word in keywords
+            word: effect(reason=f'dcn_lr_mult (the name contains {word!r})') for word in keywords
         }
 
     def effect(self, tensor: TensorInfo) -> Effect | None:
@@ -29,15 +30,15 @@ class OffsetRule(Rule):
             )
         # A factor that names the offsets is aimed at them; one for the whole backbone is not.
         doubled = {
-            other.reason: tensor.name
+            other.source.label: tensor.name
             for tensor, effect in found
             for other in context.effects[tensor]
             if effect.lr_mult != 1 != other.lr_mult
-            and any(word in other.reason for word in self.by_keyword)
+            and any(word in text for word in self.by_keyword for text in other.source.patterns)
         }
-        for reason, name in doubled.items():
+        for label, name in doubled.items():
             context.warn(
-                f'dcn_lr_mult and {reason} both scale the lr of offsets such as {name}, and '
+                f'dcn_lr_mult and {label} both scale the lr of offsets such as {name}, and '
                 'factors multiply. Keep one of them.'
             )
         return found

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ...checks import ConfigError, count, strings, suggest
-from ..effects import Context, Effect, Rule
+from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo, class_names
 
 SELECTOR_KEYS = ('match', 'regex', 'module', 'min_ndim', 'max_ndim', 'exclude')
@@ -52,6 +53,7 @@ class Selector:
             self.regex = [re.compile(p) for p in strings(f'{label}.regex', cfg.get('regex'))]
         except re.error as error:
             raise ConfigError(f'{self.label}: not a regular expression: {error}.') from None
+        self.source = Source(self.label, 'rules', (*self.match, *(p.pattern for p in self.regex)))
         modules = given.get('module', ())
         modules = modules if isinstance(modules, list | tuple) else [modules]
         self.modules = strings(f'{label}.module', [getattr(m, '__name__', m) for m in modules])
@@ -128,4 +130,7 @@ class RegisteredRule(Rule):
         effects = list(self.rule.effects(context))
         if not effects:
             raise ConfigError(f'{self.label} ({type(self.rule).__name__}) selects no tensor.')
-        return effects
+        for tensor, effect in effects:
+            if not isinstance(effect, Effect):
+                raise ConfigError(f'{self.label} must return an Effect or None, not {effect!r}.')
+            yield tensor, replace(effect, source=Source(f'{self.label} ({effect.reason})', 'rules'))

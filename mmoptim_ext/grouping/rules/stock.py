@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ...checks import ConfigError, nearest, number
-from ..effects import Context, Effect, Rule
+from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo, class_names
 from .selectors import suggest_name
 
@@ -38,6 +38,12 @@ def _full_name(tensor: TensorInfo) -> str:
     return tensor.name if '.' in tensor.name else f'.{tensor.name}'
 
 
+def _factor(key: str, factor: float) -> Effect:
+    source = Source(key=key, patterns=('conv_offset',) if key == 'dcn_offset_lr_mult' else ())
+    lr_mult, decay_mult = (factor, 1) if key.endswith('lr_mult') else (1, factor)
+    return Effect(reason=key, source=source, lr_mult=lr_mult, decay_mult=decay_mult)
+
+
 class StockRule(Rule):
     """`option_names` are the optimizer's own, to catch misspellings in `custom_keys` entries."""
 
@@ -61,15 +67,13 @@ class StockRule(Rule):
             )
         return Effect(
             reason=f'custom_keys[{key!r}]',
+            source=Source(key='custom_keys', patterns=(key,)),
             options={k: v for k, v in entry.items() if k not in _VALUES},
             **{k: v for k, v in entry.items() if k in _VALUES},
         )
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        by_key = {
-            key: Effect(reason=key, **{'lr_mult' if '_lr_' in key else 'decay_mult': factor})  # type: ignore[arg-type]
-            for key, factor in self.factors.items()
-        }
+        by_key = {key: _factor(key, factor) for key, factor in self.factors.items()}
         for tensor in context.tensors:
             name = _full_name(tensor)
             custom = next((key for key in self.custom if key in name), None)

@@ -1,0 +1,10 @@
+"""The keys that a group may hold beside its lr, its decay and the optimizer's options."""
+
+#: The tensors, and what they are called.
+NAME_KEYS = frozenset({'params', 'param_names', 'param_name'})
+#: Records of factors that are already in the lr and the decay.
+FACTOR_KEYS = frozenset({'lr_scale', 'weight_decay_scale', 'lr_mult', 'decay_mult'})
+#: What a constructor calls the group.
+LABEL_KEYS = frozenset({'group_name', 'layer_id', 'name'})
+#: These choose a kernel, and change no update.
+KERNEL_KEYS = frozenset({'fused', 'foreach', 'capturable', 'differentiable'})

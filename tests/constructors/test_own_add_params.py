@@ -1,0 +1,46 @@
+"""An override of `add_params` that never calls super() drops no key in silence."""
+
+import pytest
+from grouping.grouping_toys import classifier
+
+from mmoptim_ext import DCNOptimWrapperConstructor, Effect, GroupedOptimWrapperConstructor, Rule
+
+
+class Doubling(Rule):
+    def effect(self, tensor):
+        return Effect(reason='twice', lr_mult=2)
+
+
+def warnings(paramwise_cfg, reads=None, base=GroupedOptimWrapperConstructor):
+    class Own(base):
+        def add_params(self, params, module):
+            lr = self.paramwise_cfg.get(reads, 1.0)
+            params.append(dict(params=list(module.parameters()), lr=lr))
+
+    return Own(dict(optimizer=dict(type='AdamW')), paramwise_cfg).plan(classifier()).warnings
+
+
+@pytest.mark.parametrize(
+    ('paramwise_cfg', 'named'),
+    [
+        (dict(layer_decay_rate=0.5), 'layer decay 0.5'),
+        (dict(decay_rate=0.5), 'layer decay 0.5'),
+        (dict(rules=[dict(match='backbone', layer_decay_rate=0.5)]), 'layer decay 0.5'),
+        (dict(rules=[dict(type=Doubling)]), 'rules[0] (twice)'),
+        (dict(rules=[dict(match='head', lr_mult=2)]), "rules[0] (match='head')"),
+        (dict(no_decay_keywords=['token']), "no_decay_keywords 'token'"),
+        (dict(no_decay_names=['head.weight']), 'no_decay_names'),
+        (dict(dcn_lr_mult=0.1, dcn_keywords='fc1'), 'dcn_lr_mult'),
+    ],
+)
+def test_an_ignored_key_is_named(paramwise_cfg, named):
+    (warning,) = warnings(paramwise_cfg)
+    assert f'does not call super().add_params, so it ignores {named}' in warning
+
+
+def test_a_key_that_the_override_reads_is_its_own_affair():
+    assert warnings(dict(layer_decay_rate=0.5), reads='layer_decay_rate') == []
+
+
+def test_the_recipes_defaults_are_the_overrides_to_replace():
+    assert warnings(dict(dcn_keywords='fc1'), base=DCNOptimWrapperConstructor) == []
