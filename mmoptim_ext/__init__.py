@@ -17,10 +17,10 @@ from .hooks.annealing import LrWdAnnealingHook
 from .hooks.monitor import OptimMonitorHook
 from .hooks.resume import SafeResumeHook
 from .hooks.zero import ZeroCheckpointHook
-from .kernels.speed_up import speed_up
 from .optimizers.lamb import FastLamb
 from .optimizers.zero import ZeroShardedOptimizer
 from .runtime.autocast import AutocastOptimWrapper
+from .runtime.kernel import speed_up
 from .schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from .version import __version__
 

@@ -15,15 +15,17 @@ from .unpickling import is_whole
 class DeferredRemoval:
     """Stands in for CheckpointHook's file back end, which deletes before it writes."""
 
-    def __init__(self, backend: Any, doomed: list[str]) -> None:
+    def __init__(self, backend: Any, pending_removals: list[str]) -> None:
         self.backend = backend
-        self.remove = doomed.append
+        self.remove = pending_removals.append
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)['backend'], name)
 
 
-def atomic_saver(save: Callable[..., None], doomed: list[str], writes: bool) -> Callable[..., None]:
+def atomic_saver(
+    save: Callable[..., None], pending_removals: list[str], writes: bool
+) -> Callable[..., None]:
     """Wrap `runner.save_checkpoint`: write beside the target, rename, and only then delete."""
 
     def save_atomically(out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
@@ -40,8 +42,8 @@ def atomic_saver(save: Callable[..., None], doomed: list[str], writes: bool) -> 
         finally:
             if writes:
                 partial.unlink(missing_ok=True)
-        while doomed:
-            if (old := Path(doomed.pop())) != target:
+        while pending_removals:
+            if (old := Path(pending_removals.pop())) != target:
                 old.unlink(missing_ok=True)
         return None
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..checks import ConfigError
 
 KEY = 'mmoptim_ext'
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def check_version(record: Mapping[str, Any]) -> None:
@@ -15,3 +15,22 @@ def check_version(record: Mapping[str, Any]) -> None:
             f'The checkpoint has format {record["version"]}, and this mmoptim_ext reads up to '
             f'{FORMAT_VERSION}. Upgrade it to resume.'
         )
+
+
+def new_record(parts: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
+    return dict(version=FORMAT_VERSION, **fields, parts=dict(parts))
+
+
+def read_record(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return our record in a checkpoint or an optimizer's state, in the present format.
+
+    A part that finds no state under its name starts afresh, so new parts need no new version.
+    """
+    record = saved.get(KEY, {})
+    check_version(record)
+    if record.get('version') == 1:  # it had the fields of all parts side by side
+        return {
+            **record,
+            'parts': dict.fromkeys(('names', 'values', 'random', 'schedules'), record),
+        }
+    return {'parts': {}, **record}

@@ -54,7 +54,8 @@ def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
         path = find_resumable(cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'))
     cfg.resume = bool(path)
     if path:
-        if '://' not in path and not os.path.exists(os.path.expanduser(path)):
+        path = os.path.expanduser(path)
+        if '://' not in path and not os.path.exists(path):
             raise ConfigError(f'There is no checkpoint at {path} to resume from.')
         cfg.load_from = path
     elif wanted:  # not an error, so that a job that may be pre-empted can always pass --resume

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.dist import is_main_process
-from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapperDict
+from mmengine.optim import BaseOptimWrapper, DefaultOptimWrapperConstructor, OptimWrapperDict
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
@@ -17,14 +17,16 @@ from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
 from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, unwrap
-from ..kernels.speed_up import speed_up
 from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
+from ..optimizers.shards import shard_groups
 from ..registry import lookup, register
 from ..resume.by_name import StateByName
-from ..runtime.clipping import speed_up_clipping
-from ..runtime.freezing import Freezer
-from ..runtime.fsdp import use_whole_norms
+from ..resume.group_values import GroupValues
+from ..runtime.clipping import Clipping
+from ..runtime.controller import Controller
+from ..runtime.freezing import Freezing
+from ..runtime.kernel import speed_up
 
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
@@ -188,7 +190,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             warn(f'No optimizer has {some(idle)}, so they will not train.')
         return OptimWrapperDict(**wrappers)
 
-    def __call__(self, model: nn.Module) -> Any:
+    def __call__(self, model: nn.Module) -> BaseOptimWrapper:
         if self._members:
             return self._build_members(model)
         plan = self.plan(model)
@@ -201,12 +203,15 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         wrapper = OPTIM_WRAPPERS.build(wrapper_cfg, default_args={'optimizer': optimizer})
         check_clipping(wrapper)
         wrapper.plan = plan
+        if hasattr(optimizer, 'shard_groups'):
+            optimizer.shard_groups = shard_groups(model)
+        controller = Controller.of(wrapper)
+        names = controller.add(StateByName(plan))
+        written = {*self.optimizer_cfg, *(key for entry in plan.entries for key in entry.options)}
+        controller.add(GroupValues(names, written))
+        controller.add(Clipping(model))
         # Last, so that a mistake in the config leaves the model as it was.
-        freezer = Freezer(model if self._whole_model is None else self._whole_model, plan)
-        freezer.attach(wrapper)
-        use_whole_norms(model, wrapper)
-        speed_up_clipping(wrapper)
-        StateByName(wrapper, plan, freezer)
+        controller.add(Freezing(model if self._whole_model is None else self._whole_model, plan))
         if is_main_process():
             for message in plan.warnings:
                 warn(message)

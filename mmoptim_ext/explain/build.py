@@ -11,13 +11,14 @@ from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS, DefaultScope
 from torch import nn
 
 from ..checks import ConfigError, some
+from ..compat.wrappers import accumulation
 from ..constructors.base import GroupedOptimWrapperConstructor
 from ..grouping.adopt import plan_from_groups
 from ..grouping.effects import Effect
 from ..grouping.plan import Base, Plan, make_entry
 from ..grouping.tensors import TensorInfo, list_tensors
 from ..registry import lookup
-from ..wrappers import accumulation, named_wrappers, real_groups
+from ..runtime.wrappers import named_wrappers, real_groups
 from . import schedule
 from .explanation import Explanation, Part
 from .foreign import WatchedKeys, add_reasons

@@ -3,15 +3,17 @@
 from typing import Any
 
 from mmengine.hooks import ParamSchedulerHook
+from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import HOOKS
-from mmengine.runner import IterBasedTrainLoop
+from mmengine.runner import IterBasedTrainLoop, Runner
 
 from ..checks import ConfigError, number
 from ..logs import log
 from ..registry import register
+from ..runtime.controller import Controller
+from ..runtime.wrappers import named_wrappers
 from ..schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from ..schedulers.base import ClosedFormScheduler
-from ..wrappers import fire_first_use, named_wrappers, schedulers_of
 from .ranges import log_ranges
 
 _SPAN_KEY = 'annealing_hook_iters'
@@ -22,6 +24,12 @@ class LrWdAnnealingHook(ParamSchedulerHook):
     """Warms up and anneals the lr over the whole run, and the weight decay if it has a final value.
 
     It keeps no state: values follow from the iteration. The defaults give SparK's curve.
+
+    Args:
+        warmup_iters: Iterations of warm-up.
+        warmup_epochs: The same in epochs; give one of the two.
+        final_weight_decay: Where the decay ends. None keeps it constant.
+        curve, start_ratio, end_ratio, endpoint: As for `WarmupAnnealingLR`.
     """
 
     def __init__(
@@ -48,14 +56,14 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         self.steps_others = True
 
     def build_schedulers(
-        self, wrapper: Any, max_iters: int, epoch_length: int | None
+        self, wrapper: BaseOptimWrapper, max_iters: int, epoch_length: int | None
     ) -> list[ClosedFormScheduler]:
         """Return the schedulers that this hook stands for, on one optimizer wrapper."""
         if self.warmup_epochs and not epoch_length:
             raise ConfigError('warmup_epochs needs the length of an epoch; use warmup_iters.')
         own = {'lr'} | ({'weight_decay'} if self.final_weight_decay is not None else set())
-        for other in schedulers_of(wrapper):
-            if other.param_name in own and not getattr(other, 'groups', None):
+        for other in Controller.of(wrapper).schedulers(search=True):
+            if getattr(other, 'param_name', None) in own and not getattr(other, 'groups', None):
                 raise ConfigError(
                     f'LrWdAnnealingHook and {type(other).__name__} would both set the '
                     f'{other.param_name}. Remove the hook, or that entry of param_scheduler.'
@@ -72,7 +80,7 @@ class LrWdAnnealingHook(ParamSchedulerHook):
             )
         return schedulers
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         peers = [hook for hook in runner.hooks if isinstance(hook, ParamSchedulerHook)]
         if sum(isinstance(hook, LrWdAnnealingHook) for hook in peers) > 1:
             raise ConfigError('LrWdAnnealingHook is registered twice.')
@@ -85,7 +93,6 @@ class LrWdAnnealingHook(ParamSchedulerHook):
                 epoch_length = -(-epoch_length // runner.world_size)
         for wrapper in named_wrappers(runner.optim_wrapper).values():
             self.schedulers += self.build_schedulers(wrapper, runner.max_iters, epoch_length)
-            fire_first_use(wrapper)
         self._seek(runner.iter)
         before = runner.message_hub.get_info(_SPAN_KEY, runner.max_iters)
         if before != runner.max_iters:
@@ -99,18 +106,18 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         for scheduler in self.schedulers:
             scheduler.seek(iteration)
 
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         log_ranges(runner)
 
-    def after_train_iter(self, runner: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+    def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
         self._seek(runner.iter + 1)  # now, as MMEngine reads the lr before any hook could set it
         if self.steps_others:
             super().after_train_iter(runner, batch_idx, *args, **kwargs)
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: Runner) -> None:
         if self.steps_others:
             super().after_train_epoch(runner)
 
-    def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
+    def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         if self.steps_others:
             super().after_val_epoch(runner, metrics)

@@ -7,19 +7,22 @@ from typing import Any
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
 from torch import Tensor
 
 from ..checks import count, some
+from ..compat.fsdp import is_sharded
 from ..grouping.layers.names import layer_of
 from ..grouping.tensors import list_tensors
 from ..logs import log, warn
 from ..registry import register
-from ..runtime.fsdp import is_sharded
-from ..wrappers import named_wrappers, real_groups
+from ..runtime.controller import Controller
+from ..runtime.part import Part
+from ..runtime.wrappers import named_wrappers
 from .ranges import log_ranges
 
 
-def _norms(tensors: list[Tensor]) -> list[float]:
+def _norms(tensors: list[Any]) -> list[float]:
     """Take the norms with one wait on the device. A DTensor gives that of the whole tensor."""
     norms = []
     for tensor in tensors:
@@ -29,37 +32,31 @@ def _norms(tensors: list[Tensor]) -> list[float]:
     return torch.stack([n.float().to(norms[0].device) for n in norms]).tolist() if norms else []
 
 
-class _Probe:
-    """Measures the next update of one wrapper, and then takes itself off."""
+class _Probe(Part):
+    """Once armed, measures the next update."""
 
-    def __init__(self, wrapper: Any, names: dict[Tensor, str]) -> None:
-        self.wrapper, self.names = wrapper, names
+    name = 'monitor'
+
+    def __init__(self, names: dict[Tensor, str]) -> None:
+        self.names = names
+        self.is_armed = False
         self.result: dict[str, tuple[float, float, float]] | None = None  # grad, update, weight
-        self.shadowed = vars(wrapper).get('step')
-        self.step = wrapper.step
-        wrapper.step = self  # not an optimizer hook: clipping would have spread a NaN by then
-        self._with_counter = True  # or stock schedulers warn that `step` has been replaced
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        wrapper = self.wrapper
-        self.remove()
-        params = [p for g in real_groups(wrapper) for p in g['params'] if p.grad is not None]
-        scaler = getattr(wrapper, 'loss_scaler', None)
-        scale = scaler.get_scale() if scaler is not None else 1.0
-        gradients = [norm / scale for norm in _norms([param.grad for param in params])]
-        before = [param.detach().clone() for param in params]
-        weights = _norms(before)
-        returned = self.step(*args, **kwargs)
-        updates = _norms([old.sub_(param.detach()) for old, param in zip(before, params)])
-        names = [self.names.get(param, 'unnamed') for param in params]
-        self.result = dict(zip(names, zip(gradients, updates, weights)))
-        return returned
+    def before_update(self) -> None:
+        if self.is_armed:
+            self.params = [param for param in self.controller.params() if param.grad is not None]
+            scaler = getattr(self.controller.wrapper, 'loss_scaler', None)
+            scale = scaler.get_scale() if scaler is not None else 1.0
+            self.gradients = [norm / scale for norm in _norms([p.grad for p in self.params])]
+            self.before = [param.detach().clone() for param in self.params]
 
-    def remove(self) -> None:
-        if self.shadowed is None:
-            del self.wrapper.step
-        else:
-            self.wrapper.step = self.shadowed
+    def after_update(self) -> None:
+        if self.is_armed:
+            weights = _norms(self.before)
+            updates = _norms([old.sub_(p.detach()) for old, p in zip(self.before, self.params)])
+            names = [self.names.get(param, 'unnamed') for param in self.params]
+            self.result = dict(zip(names, zip(self.gradients, updates, weights)))
+            self.is_armed, self.before = False, []
 
 
 @register(HOOKS)
@@ -67,20 +64,25 @@ class OptimMonitorHook(Hook):
     """Logs lr and decay ranges, and every `interval` iterations the norms of each layer.
 
     Between those it touches no tensor. At one it holds a copy of the weights for a moment.
+
+    Args:
+        interval: Iterations between two reports.
     """
 
     def __init__(self, interval: int = 100) -> None:
         self.interval = count('interval', interval, at_least=1)
         self._names: dict[Tensor, str] = {}
-        self._probes: dict[str, _Probe] = {}
+        self._probes: list[_Probe] = []
         self._no_gradient: dict[Tensor, Any] = {}
         self._warned = False
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         self._names = {tensor.param: tensor.name for tensor in list_tensors(runner.model)}
-        self._watch_gradients(runner)
+        wrappers = named_wrappers(runner.optim_wrapper).values()
+        self._probes = [Controller.of(wrapper).add(_Probe(self._names)) for wrapper in wrappers]
+        self._watch_gradients()
 
-    def _watch_gradients(self, runner: Any) -> None:
+    def _watch_gradients(self) -> None:
         """Put a hook on each tensor that removes itself at the first gradient."""
         waiting = self._no_gradient
 
@@ -88,27 +90,26 @@ class OptimMonitorHook(Hook):
             if param in waiting:
                 waiting.pop(param).remove()
 
-        wrappers = named_wrappers(runner.optim_wrapper).values()
-        for param in (p for w in wrappers for group in real_groups(w) for p in group['params']):
+        for param in (param for probe in self._probes for param in probe.controller.params()):
             # FSDP computes gradients on tensors of its own, which these hooks would never see.
             if param.requires_grad and param in self._names and not is_sharded(param):
                 waiting[param] = param.register_post_accumulate_grad_hook(arrived)
 
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         log_ranges(runner)
         if self.every_n_train_iters(runner, self.interval):
-            for name, wrapper in named_wrappers(runner.optim_wrapper).items():
-                if name not in self._probes:  # one may still wait for an accumulated update
-                    self._probes[name] = _Probe(wrapper, self._names)
+            for probe in self._probes:
+                probe.is_armed = True
 
-    def after_train_iter(self, runner: Any, batch_idx: int, *args: Any, **kwargs: Any) -> None:
-        for name, probe in list(self._probes.items()):
+    def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
+        for probe in self._probes:
             if probe.result is not None:
-                self._report(runner, self._probes.pop(name).result or {})
+                self._report(runner, probe.result)
+                probe.result = None
 
-    def after_train(self, runner: Any) -> None:
-        while self._probes:
-            self._probes.popitem()[1].remove()
+    def after_train(self, runner: Runner) -> None:
+        for probe in self._probes:
+            probe.controller.remove(probe)
         self._warn_of_unused(runner.iter)
         while self._no_gradient:
             self._no_gradient.popitem()[1].remove()
@@ -121,7 +122,7 @@ class OptimMonitorHook(Hook):
                 f'{some((self._names[param] for param in self._no_gradient), 10)}.'
             )
 
-    def _report(self, runner: Any, norms: dict[str, tuple[float, float, float]]) -> None:
+    def _report(self, runner: Runner, norms: dict[str, tuple[float, float, float]]) -> None:
         step = runner.iter + 1
         in_order = {name: norms[name] for name in self._names.values() if name in norms}
         broken = [

@@ -5,8 +5,10 @@ from typing import Any
 
 from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
+from mmengine.optim import BaseOptimWrapper
+from mmengine.runner import Runner
 
-from ..wrappers import named_wrappers, real_groups
+from ..runtime.wrappers import named_wrappers, real_groups
 
 _HISTORY = 10_000  # each update copies the whole history
 
@@ -25,12 +27,12 @@ class _Unsmoothed(HistoryBuffer):
         return _Significant(super().current())
 
 
-def value_ranges(wrapper: Any) -> dict[str, float]:
+def value_ranges(wrapper: BaseOptimWrapper) -> dict[str, float]:
     groups = real_groups(wrapper)
     rates = [float(group['lr']) for group in groups]
     decays = [float(group.get('weight_decay', 0)) for group in groups]
     ranges = dict(lr_min=min(rates), lr_max=max(rates), wd_min=min(decays), wd_max=max(decays))
-    # MMEngine's stand-in group misses auto_scale_lr, so a real group is asked where one can say.
+    # MMEngine's base-lr group misses auto_scale_lr, so a real group is asked where one can say.
     scaled = [group for group in groups if group.get('lr_scale')]
     if scaled:
         group = min(scaled, key=lambda g: ('group_name' in g, abs(g['lr_scale'] - 1)))
@@ -38,7 +40,7 @@ def value_ranges(wrapper: Any) -> dict[str, float]:
     return {'base_lr': float(wrapper.param_groups[-1]['lr']), **ranges}
 
 
-def log_ranges(runner: Any) -> None:
+def log_ranges(runner: Runner) -> None:
     """Call this before an iteration, so that the values are those that it uses."""
     scalars = runner.message_hub.log_scalars
     for name, wrapper in named_wrappers(runner.optim_wrapper).items():
@@ -57,5 +59,5 @@ def log_ranges(runner: Any) -> None:
 
 
 class RangesHook(Hook):
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         log_ranges(runner)

@@ -25,6 +25,9 @@ class FusedStep:
     def __init__(self) -> None:
         self._sortings: dict[Keys, _Sorting] = {}
 
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), ()  # a copy sorts its own tensors
+
     @torch.no_grad()
     def __call__(self, optimizer: Optimizer) -> None:
         plain: list[Group] = []

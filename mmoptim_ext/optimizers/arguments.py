@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import OPTIMIZERS
 
 from ..checks import ConfigError, number, unknown
@@ -57,7 +58,7 @@ class OptimizerSpec:
         )
 
 
-def check_clipping(wrapper: Any) -> None:
+def check_clipping(wrapper: BaseOptimWrapper) -> None:
     """MMEngine would find a mistake in `clip_grad` at the first update, or never."""
     if getattr(wrapper, 'clip_grad_kwargs', None) and hasattr(wrapper, 'clip_func'):
         names, is_open = signature_defaults(wrapper.clip_func)

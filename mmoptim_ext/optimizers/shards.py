@@ -5,7 +5,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..compat.fsdp import is_flat_view
+from ..grouping.tensors import fsdp_units
+
+
+def shard_groups(model: nn.Module) -> dict[Tensor, Any]:
+    """Return the process group over which FSDP1 has split each tensor."""
+    units = {param: unit for unit in fsdp_units(model) for param in unit.parameters()}
+    return {
+        param: unit.process_group
+        for param, unit in units.items()
+        if unit.sharding_strategy.name != 'NO_SHARD'
+    }
 
 
 def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:
@@ -21,7 +34,7 @@ def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:
         return tuple(group_of(dim) for dim in split)
     if known:
         return (known[param],) if param in known else ()
-    if hasattr(param, '_fsdp_flattened') and dist.is_initialized():
+    if is_flat_view(param) and dist.is_initialized():
         return (dist.group.WORLD,)
     return ()
 

@@ -12,9 +12,11 @@ from mmengine.utils import apply_to
 from torch import Tensor
 
 from ..checks import ConfigError
-from ..kernels.speed_up import speed_up
+from ..compat.fsdp import is_sharded
+from ..grouping.groups import NAME_KEYS
 from ..registry import register
-from ..runtime.fsdp import is_sharded
+from ..runtime.controller import Controller
+from ..runtime.kernel import speed_up
 from .arguments import OptimizerSpec
 
 _BUCKET_BYTES = 32 << 20
@@ -38,7 +40,7 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ('params', 'param_names')}
+    return {key: value for key, value in group.items() if key not in NAME_KEYS}
 
 
 @register(OPTIMIZERS)
@@ -48,6 +50,11 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
     `param_groups` are whole on every rank, so schedulers and clipping work as usual. A tensor is
     never split, so per-tensor norms stay exact. `state_dict()` has the layout of the unsharded
     optimizer's, and needs `consolidate_state_dict()` on all ranks first: `ZeroCheckpointHook`.
+
+    Args:
+        params: Tensors or groups, the same on every rank.
+        optimizer_type: The optimizer to shard, as a class or a registered name.
+        **kwargs: Its arguments.
     """
 
     def __init__(self, params: Any, optimizer_type: Any, **kwargs: Any) -> None:
@@ -60,8 +67,13 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         spec = OptimizerSpec({'type': optimizer_type, **kwargs})
         self.local = spec.build(self._share(self.param_groups))
         speed_up(self.local)
+        self._inner = Controller.of(self.local)
         self.defaults, self.state = self.local.defaults, self.local.state
         self._pull_settings()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ('rank', 'world_size', 'local', '_inner', '_loads', '_owner', '_gathered')
+        return super().__getstate__() | {key: vars(self)[key] for key in own}
 
     def _share(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Deal the tensors out, largest first, and return this rank's part of each group."""
@@ -146,7 +158,10 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
                 "since the last step. Add dict(type='ZeroCheckpointHook') to custom_hooks, or "
                 'call consolidate_state_dict() on every rank before saving.'
             )
-        return {**super().state_dict(), 'state': dict(sorted(state.items()))}
+        saved = {**super().state_dict(), 'state': dict(sorted(state.items()))}
+        for part in self._inner.parts.values():  # as if the inner optimizer had saved it
+            part.before_save(saved)
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take this rank's share of a whole state, saved at any number of ranks."""
@@ -157,6 +172,8 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         finally:
             handle.remove()
         self.state, self._gathered = self.local.state, None
+        self._inner.start()  # it chooses its kernel again
+        self._pull_settings()
 
     def _load_share(self, whole: dict[str, Any]) -> dict[str, Any]:
         if [len(g['params']) for g in whole['param_groups']] != [

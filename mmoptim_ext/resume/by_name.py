@@ -1,24 +1,24 @@
 """Makes an optimizer's saved state follow tensor names, where torch goes by position."""
 
-import functools
-import types
-import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ..checkpoints.version import FORMAT_VERSION, KEY, check_version
 from ..checks import ConfigError, some
+from ..grouping.groups import KERNEL_KEYS
 from ..grouping.plan import Plan
-from ..grouping.tensors import TRANSPARENT, TensorInfo
+from ..grouping.tensors import TRANSPARENT
 from ..logs import warn
-from ..wrappers import before_first_use, fire_first_use
-from .group_values import carry_counters, check_same_optimizer, optimizer_class, report_changes
+from ..optimizers.arguments import signature_defaults
+from ..optimizers.zero import ZeroShardedOptimizer
+from ..runtime.part import Part
 from .nameless import misshapen, names_by_order
-from .progress import Progress
 
+# Older versions of torch lack these options.
+_NEWER_KEYS = {'maximize', 'decoupled_weight_decay'}
 # An option of Adam or RMSprop, the moment that it adds, and one that is always there.
 _OPTIONAL_MOMENTS = (
     ('amsgrad', 'max_exp_avg_sq', 'exp_avg_sq'),
@@ -32,7 +32,7 @@ class _Saved(NamedTuple):
 
     name: str
     state: dict | None
-    group: dict
+    group: int
 
 
 def _saved_names(group: Mapping[str, Any]) -> list[str]:
@@ -48,33 +48,47 @@ def _completed(state: dict | None, group: Mapping[str, Any]) -> dict | None:
     return state
 
 
-class StateByName:
-    """Hooks into `state_dict` and `load_state_dict` of a wrapper's optimizer.
+def _optimizer_class(optimizer: Optimizer) -> type:
+    """A sharded optimizer saves its state as the one inside it would."""
+    return type(optimizer.local if isinstance(optimizer, ZeroShardedOptimizer) else optimizer)
 
-    Progress comes from the checkpoint, and settings from the config. `clock` has the number of
-    `updates` that `freeze_until` goes by.
+
+def _check_same_optimizer(optimizer: Optimizer, saved_kind: str | None, group: Mapping) -> None:
+    """Other constructors do not record the optimizer's type, but its settings give it away."""
+    cls = _optimizer_class(optimizer)
+    if saved_kind is None:
+        settings = optimizer.defaults.keys() & signature_defaults(cls)[0]
+        decoupled = optimizer.defaults.get('decoupled_weight_decay')
+        if missing := settings - KERNEL_KEYS - _NEWER_KEYS - group.keys():
+            saved_kind = f'an optimizer with no {min(missing)!r}'
+        elif decoupled is not None and group.get('decoupled_weight_decay', decoupled) != decoupled:
+            saved_kind = 'Adam' if decoupled else 'AdamW'
+    if saved_kind not in (None, cls.__name__):
+        raise ConfigError(
+            f'The checkpoint has the state of {saved_kind}, and the config has {cls.__name__}. To '
+            'change the optimizer, start from the weights: use load_from without resume.'
+        )
+
+
+class StateByName(Part):
+    """Rewrites a saved state for the present groups.
+
+    Attributes:
+        saved_groups: The groups of the state that was loaded last.
+        sources: For each present group, its tensors' names with their index in `saved_groups`.
+            None if that state was left as it was.
     """
 
-    def __init__(self, wrapper: Any, plan: Plan, clock: Any) -> None:
-        optimizer = wrapper.optimizer
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            return
-        self.wrapper = weakref.ref(wrapper)
-        self.stand_in = getattr(wrapper, 'base_param_settings', None)
-        self.plan, self.clock = plan, clock
-        self.tensors: dict[Tensor, TensorInfo] = {e.tensor.param: e.tensor for e in plan.entries}
-        self.options = sorted({key for entry in plan.entries for key in entry.settings()})
+    name = 'names'
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.tensors = {entry.tensor.param: entry.tensor for entry in plan.entries}
         self.added: dict[Tensor, str] = {}
-        self.has_loaded = False
-        optimizer.register_state_dict_post_hook(self._save)
-        optimizer.register_load_state_dict_pre_hook(self._load)
+        self.saved_groups: list[dict] = []
+        self.sources: list[dict[str, int]] | None = None
 
-        def add_param_group(optimizer: Any, group: dict[str, Any]) -> None:
-            type(optimizer).add_param_group(optimizer, self._with_names(group))
-
-        optimizer.add_param_group = types.MethodType(add_param_group, optimizer)  # type: ignore[method-assign]
-
-    def _with_names(self, group: dict[str, Any]) -> dict[str, Any]:
+    def on_new_group(self, group: dict[str, Any]) -> None:
         """torch refuses a nameless group beside named ones, and scripts that add one don't know."""
         params = group['params']
         group['params'] = params = [params] if isinstance(params, Tensor) else list(params)
@@ -84,63 +98,43 @@ class StateByName:
                 self.added[param] = name
         if all(isinstance(item, Tensor) for item in params):
             group.setdefault('param_names', [self._name(param) for param in params])
-        return group
 
     def _name(self, param: Tensor) -> str:
         return self.tensors[param].name if param in self.tensors else self.added[param]
 
-    def _own_params(self, optimizer: Any) -> list[Tensor] | None:
+    def _own_params(self) -> list[Tensor] | None:
         """Return the tensors, or None if DeepSpeed or the like has put its own in their place."""
-        params = [param for group in optimizer.param_groups for param in group['params']]
+        params = list(self.controller.params())
         return params if all(p in self.tensors or p in self.added for p in params) else None
 
     def _shape(self, param: Tensor) -> tuple[int, ...]:
         known = self.tensors[param].shape if param in self.tensors else ()
         return known or tuple(param.shape)  # a lazy module had none when it was planned
 
-    def _save(self, optimizer: Any, state_dict: dict[str, Any]) -> None:
-        params = self._own_params(optimizer)
-        if params is not None:
-            state_dict[KEY] = dict(
-                version=FORMAT_VERSION,
-                optimizer=optimizer_class(optimizer).__name__,
-                shapes={self._name(param): self._shape(param) for param in params},
-                options=self.options,
-                updates=self.clock.updates if self.clock.held else None,
-            )
-
-    def _load(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
-        params = self._own_params(optimizer)
-        if params is None:
-            return None
-        record = saved.get(KEY, {})
-        check_version(record)
-        check_same_optimizer(optimizer, record.get('optimizer'), saved)
-        found, strangers = self._match(saved)
-        self._check_shapes(params, found, record.get('shapes', {}))
-        self._report_membership(params, found, strangers)
-        own_groups = optimizer.param_groups
-        report_changes(
-            optimizer,
-            [
-                (self._name(p), found[p].group, g)
-                for g in own_groups
-                for p in g['params']
-                if p in found
-            ],
+    def state_dict(self) -> dict[str, Any]:
+        return dict(
+            optimizer=_optimizer_class(self.controller.optimizer).__name__,
+            shapes={self._name(param): self._shape(param) for param in self._own_params() or ()},
         )
 
-        indices = iter(range(len(params)))
-        groups = [{**g, 'params': [next(indices) for _ in g['params']]} for g in own_groups]
-        # For each group, the saved groups of its own tensors; then the others, to fall back on.
-        sources = [
-            [*(found[p].group for p in group['params'] if p in found), *saved['param_groups']]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+    def before_load(self, saved: dict[str, Any]) -> None:
+        optimizer, params, self.sources = self.controller.optimizer, self._own_params(), None
+        if params is None or not saved.keys() >= {'state', 'param_groups'}:
+            return
+        self.saved_groups, own_groups = saved['param_groups'], optimizer.param_groups
+        _check_same_optimizer(optimizer, self._saved.get('optimizer'), self.saved_groups[0])
+        found, strangers = self._match(saved)
+        self._check_shapes(params, found, self._saved.get('shapes', {}))
+        self._report_membership(params, found, strangers)
+        self.sources = [
+            {self._name(p): found[p].group for p in group['params'] if p in found}
             for group in own_groups
         ]
-        for group, candidates in zip(groups, sources):
-            carry_counters(optimizer, group, candidates[0], record.get('options'))
-        self._carry_progress(optimizer, groups, sources, saved)
-
+        indices = iter(range(len(params)))
+        groups = [{**g, 'params': [next(indices) for _ in g['params']]} for g in own_groups]
         # A new tensor keeps what it has: Adagrad gives each some state from the start.
         states = [
             _completed(found[p].state, group) if p in found else optimizer.state.get(p)
@@ -150,7 +144,7 @@ class StateByName:
         listed = {key for group in saved['param_groups'] for key in group['params']}
         state = {key: value for key, value in saved['state'].items() if key not in listed}
         state.update({index: value for index, value in enumerate(states) if value})
-        return {**saved, 'state': state, 'param_groups': groups}
+        saved.update(state=state, param_groups=groups)
 
     def _match(self, saved: Mapping[str, Any]) -> tuple[dict[Tensor, _Saved], list[_Saved]]:
         """Return what is saved for the model's tensors, and for those that it does not have."""
@@ -161,11 +155,11 @@ class StateByName:
         by_name = {name: param for param, tensor in self.tensors.items() for name in tensor.names}
         by_name.update({name: param for param, name in self.added.items()})
         found, strangers = {}, []
-        for names, group in zip(listed, groups):
+        for index, (names, group) in enumerate(zip(listed, groups)):
             for name, key in zip(names, group['params']):
                 bare = '.'.join(part for part in name.split('.') if part not in TRANSPARENT)
                 param = by_name.get(bare, by_name.get(bare.removeprefix('module.')))
-                item = _Saved(name, saved['state'].get(key), group)
+                item = _Saved(name, saved['state'].get(key), index)
                 if param is None:
                     strangers.append(item)
                 else:
@@ -200,30 +194,3 @@ class StateByName:
             warn(f'Resuming: these tensors start with new optimizer state: {some(gained, 20)}.')
         if lost := sorted(item.name for item in dropped if item.state):
             warn(f'Resuming: these are no longer trained, and lose their state: {some(lost, 20)}.')
-
-    def _carry_progress(
-        self, optimizer: Any, groups: list[dict], sources: list[list], saved: Mapping
-    ) -> None:
-        wrapper = self.wrapper()
-        if wrapper is not None and self.stand_in is not None:
-            theirs = (
-                []
-                if wrapper.base_param_settings is self.stand_in
-                else [wrapper.base_param_settings]
-            )
-            groups, sources = [*groups, self.stand_in], [*sources, theirs + saved['param_groups']]
-        progress = Progress(sources, saved, saved.get(KEY, {}).get('updates'))
-        progress.apply(groups, self.clock)
-        if wrapper is None:
-            return
-        # The wrapper has just put the saved stand-in group in the place of the config's.
-        wrapper.base_param_settings = self.stand_in
-        before_first_use(wrapper, functools.partial(progress.finish, self.clock), first=True)
-        if not self.has_loaded:
-            optimizer.register_step_pre_hook(self._before_step)
-        self.has_loaded = True
-
-    def _before_step(self, *_: Any) -> None:
-        """Finish loading for a loop that calls neither the wrapper's get_lr nor its backward."""
-        if (wrapper := self.wrapper()) is not None:
-            fire_first_use(wrapper)

@@ -1,129 +1,157 @@
-"""Sorts the values in saved groups into settings, which the config wins, and progress."""
+"""Applies the rule for resuming to the values in an optimizer's groups."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection
 from typing import Any
 
-from torch import Tensor
-
 from ..checks import ConfigError, some
+from ..grouping.groups import FACTOR_KEYS, LABEL_KEYS
 from ..logs import log
-from ..optimizers.arguments import signature_defaults
-from ..optimizers.zero import ZeroShardedOptimizer
-from ..wrappers import schedulers_of
+from ..runtime.part import Part
+from .by_name import StateByName
+from .rule import FIXED_KEYS, SavedGroup, Values, fit, is_scheduler_key, start_value
 
-# How the step is computed, not what it computes. torch's versions differ in these.
-_KERNEL_KEYS = {'foreach', 'fused', 'capturable', 'differentiable'}
-_NEWER_KEYS = {'maximize', 'decoupled_weight_decay'}
-# Numbers that constructors and schedulers keep in groups.
-_BOOKKEEPING = {'params', 'lr_mult', 'decay_mult', 'lr_scale', 'weight_decay_scale', 'layer_id'}
-_BOOKKEEPING |= {'momentum', 'max_lr', 'min_lr', 'max_momentum', 'base_momentum'}
+# Stock schedulers save lists with a value for each group, and zip them with the present groups.
+_START_LISTS = ('base_values', 'base_lrs')
+_OTHER_LISTS = ('min_values', 'min_lrs', 'max_lrs', 'base_momentums', 'max_momentums')
 
 
-def optimizer_class(optimizer: Any) -> type:
-    """A sharded optimizer saves its state as the one inside it would."""
-    return type(optimizer.local if isinstance(optimizer, ZeroShardedOptimizer) else optimizer)
+def _settings(group: Values) -> dict[str, Any]:
+    return copy.deepcopy({key: value for key, value in group.items() if key not in FIXED_KEYS})
 
 
-def _arguments(optimizer: Any) -> set[str]:
-    return set(signature_defaults(optimizer_class(optimizer))[0])
+class GroupValues(Part):
+    """Records what the config gives each group, and keeps all else that a checkpoint has.
 
-
-def _setting_names(optimizer: Any) -> set[str]:
-    return (optimizer.defaults.keys() & _arguments(optimizer)) - _KERNEL_KEYS
-
-
-def check_same_optimizer(optimizer: Any, saved_kind: str | None, saved: Mapping) -> None:
-    """Other constructors do not record the optimizer's type, but its settings give it away."""
-    kind = optimizer_class(optimizer).__name__
-    if saved_kind is None:
-        group = saved['param_groups'][0]
-        decoupled = optimizer.defaults.get('decoupled_weight_decay')
-        if missing := _setting_names(optimizer) - _NEWER_KEYS - group.keys():
-            saved_kind = f'an optimizer with no {min(missing)!r}'
-        elif decoupled is not None and group.get('decoupled_weight_decay', decoupled) != decoupled:
-            saved_kind = 'Adam' if decoupled else 'AdamW'
-    if saved_kind not in (None, kind):
-        raise ConfigError(
-            f'The checkpoint has the state of {saved_kind}, and the config has {kind}. To change '
-            'the optimizer, start from the weights: use load_from without resume.'
-        )
-
-
-def _start(group: Mapping[str, Any], key: str) -> Any:
-    """Return a setting as it was before any scheduler moved it."""
-    value = group.get(f'initial_{key}', group.get(key))
-    if key == 'betas' and 'initial_momentum' in group:
-        value = (group['initial_momentum'], value[1])
-    if isinstance(value, Tensor):
-        value = value.tolist()
-    return tuple(value) if isinstance(value, list) else value
-
-
-def report_changes(optimizer: Any, tensors: Iterable[tuple[str, Mapping, Mapping]]) -> None:
-    """Log how settings differ. `tensors` has each name with its saved and its present group."""
-    keys = sorted(_setting_names(optimizer))
-    changes: dict[str, list[str]] = defaultdict(list)
-    for name, saved, group in tensors:
-        for key in keys:
-            if key in saved and (before := _start(saved, key)) != (now := _start(group, key)):
-                changes[f'{key} {before} -> {now}'].append(name)
-    if changes:
-        lines = [f'  {change}: {some(names)}' for change, names in changes.items()]
-        log('\n'.join(["Resuming with the config's settings, which differ:", *lines]))
-
-
-def carry_counters(
-    optimizer: Any, group: dict, saved: Mapping, options: Collection[str] | None
-) -> None:
-    """Keep what an optimizer counts in its groups, such as timm's `step` or Prodigy's `d`.
-
-    `options` are the keys that rules had put in the saved groups, if that is known.
+    Args:
+        names: The part that finds the saved groups of each group's tensors.
+        written: The keys that the user's config spells out.
     """
-    settings = {
-        *_arguments(optimizer),
-        *_BOOKKEEPING,
-        *_NEWER_KEYS,
-        *_KERNEL_KEYS,
-        *(options or ()),
-    }
-    for key, value in saved.items():
-        if key in settings or key.startswith('initial_'):
-            continue
-        is_counter = type(value) in (int, float) or isinstance(value, Tensor)
-        if key in optimizer.defaults or (is_counter and key not in group):
-            group[key] = value
+
+    name = 'values'
+
+    def __init__(self, names: StateByName, written: Collection[str]) -> None:
+        self.names, self.written = names, {'lr', 'weight_decay', *written}
+        self.lr_factor = 1.0
+        self._sources: list[list[SavedGroup]] = []  # for each group, from a load until the start
+        self._progress_keys: set[str] = set()
+
+    def on_attach(self) -> None:
+        self.base_lr_group = getattr(self.controller.wrapper, 'base_param_settings', None)
+        self._built: list[dict[str, Any]] = []
+        self._note_config()
+
+    def _groups(self, real: list[dict] | None = None) -> list[dict]:
+        """The base-lr group comes first, so that a new group shifts no other."""
+        return [self.base_lr_group or {}, *(real or self.controller.optimizer.param_groups)]
+
+    def _note_config(self) -> bool:
+        """Take in new groups, and what new schedulers have put in. Say if they have."""
+        groups, found = self._groups(), False
+        self._built += map(_settings, groups[len(self._built) :])
+        for built, group in zip(self._built, groups):
+            for key in filter(is_scheduler_key, group.keys() - built.keys() - self._progress_keys):
+                built[key], found = copy.deepcopy(group[key]), True
+        return found
+
+    def _configured(self) -> list[Values]:
+        base, *real = self._built
+        scale = self.lr_factor
+        return [base, *(g | {'lr': g['lr'] * scale} if scale != 1 else g for g in real)]
+
+    def scale_lr(self, factor: float) -> None:
+        """Count the factor of `auto_scale_lr` as a part of the config."""
+        if factor != self.lr_factor:
+            self.lr_factor = factor
+            if self._sources:  # runner.resume() has loaded first, and the Runner then scaled that
+                for group, now in zip(self._groups()[1:], self._configured()[1:]):
+                    group['lr'] = now['lr']
+                self._fit(self._groups())
+
+    def _fit(self, groups: list[dict]) -> None:
+        for group, now, sources in zip(groups, self._configured(), self._sources):
+            if group:
+                fit(group, now, sources)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(configured=copy.deepcopy(self._configured()))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._saved = state
+
+    def before_load(self, saved: dict[str, Any]) -> None:
+        if self.names.sources is None:
+            return
+        self._note_config()
+        wrapper, base = self.controller.wrapper, {}
+        if wrapper is not None and wrapper.base_param_settings is not self.base_lr_group:
+            # The wrapper has just put the saved base-lr group in the place of the config's.
+            base, wrapper.base_param_settings = wrapper.base_param_settings, self.base_lr_group
+        groups = [base, *self.names.saved_groups]
+        then = self._saved.get('configured', [])
+        if len(then) != len(groups):
+            then = [self._infer_config(group) for group in groups]
+        base_source, *real = map(SavedGroup, groups, then)
+        own = [[real[i] for i in dict.fromkeys(found.values())] for found in self.names.sources]
+        self._sources = [[base_source] * bool(base) + real, *(first + real for first in own)]
+        self._fit(self._groups(saved['param_groups']))
+        self._progress_keys = {k for g, c in real for k in g.keys() - c.keys()}
+        self._report(real)
+
+    def _infer_config(self, group: Values) -> Values:
+        """Guess the config of a group in format 1, or from another constructor.
+
+        A default that the user never wrote counts as unchanged, and a number under a key that
+        only the optimizer's code knows as progress.
+        """
+        defaults, written = self._built[1], self.written | {*self._saved.get('options', ())}
+        written |= FACTOR_KEYS | LABEL_KEYS
+        then = {}
+        for key, value in group.items():
+            if key in defaults and key in self.controller.optimizer.defaults and key not in written:
+                then[key] = defaults[key]
+            elif key in written or is_scheduler_key(key) or not hasattr(value, '__float__'):
+                then[key] = value
+        return then
+
+    def _report(self, saved: list[SavedGroup]) -> None:
+        changes: dict[str, list[str]] = defaultdict(list)
+        keys = sorted(self.controller.optimizer.defaults.keys() - FIXED_KEYS)
+        for now, found in zip(self._configured()[1:], self.names.sources or ()):
+            for name, index in found.items():
+                then = saved[index].configured
+                for key in filter(then.__contains__, keys):
+                    if (before := start_value(then, key)) != (after := start_value(now, key)):
+                        changes[f'{key} {before} -> {after}'].append(name)
+        if changes:
+            lines = [f'  {change}: {some(names)}' for change, names in changes.items()]
+            log('\n'.join(["Resuming with the config's settings, which differ:", *lines]))
+
+    def on_start(self) -> None:
+        if self._note_config():  # runner.resume() builds schedulers after it loads the optimizer
+            self._fit(self._groups())
+        if self._sources and _starts(self._saved.get('configured')) != _starts(self._built):
+            for scheduler in self.controller.schedulers(search=True):
+                _refit_lists(scheduler)
+        self._sources = []
 
 
-def carry_schedule(group: dict, candidates: Sequence[Mapping]) -> None:
-    """Put each scheduled value as far from its start as it was in the saved run.
-
-    Stock schedulers compute the next value from the present one, so this is their progress.
-    """
-    for start_key in [key for key in group if key.startswith('initial_')]:
-        key, start = start_key.removeprefix('initial_'), group[start_key]
-        scheduled = (saved for saved in candidates if start_key in saved and key in saved)
-        source = next((saved for saved in scheduled if saved[start_key] or not start), None)
-        if source is None:
-            continue
-        unchanged = source[start_key] == start
-        group[key] = source[key] if unchanged else start and start * source[key] / source[start_key]
-        if key == 'momentum' and 'betas' in group:
-            group['betas'] = (group[key], group['betas'][1])
+def _starts(groups: list[Values] | None) -> list[dict[str, Any]]:
+    return [{k: v for k, v in g.items() if k.startswith('initial_')} for g in groups or ()]
 
 
-def refit_schedulers(wrapper: Any) -> None:
-    """Stock schedulers load lists with one value for each saved group, and zip them with ours."""
-    groups = wrapper.param_groups
-    for scheduler in schedulers_of(wrapper):
-        start_key = f'initial_{scheduler.param_name}'
-        if hasattr(scheduler, 'base_values') and all(start_key in group for group in groups):
-            scheduler.base_values = [group[start_key] for group in groups]
-        floors = getattr(scheduler, 'min_values', None)  # ReduceOnPlateau
-        if floors is not None and len(floors) != len(groups):
-            if len(set(floors)) > 1:
+def _refit_lists(scheduler: Any) -> None:
+    groups = scheduler.optimizer.param_groups
+    start = f'initial_{getattr(scheduler, "param_name", "lr")}'
+    for key in vars(scheduler).keys() & _START_LISTS:
+        if all(start in group for group in groups):
+            setattr(scheduler, key, [group[start] for group in groups])
+    for key in vars(scheduler).keys() & _OTHER_LISTS:
+        if len(values := getattr(scheduler, key)) != len(groups):
+            if len(set(values)) > 1:
                 raise ConfigError(
-                    "The checkpoint's ReduceOnPlateau has a min_value for each group, and the "
-                    'groups have changed. Resume with --new-schedule.'
+                    f"The checkpoint's {type(scheduler).__name__} has {key} for each group, and "
+                    'the groups have changed. Resume with --new-schedule.'
                 )
-            scheduler.min_values = floors[:1] * len(groups)
+            setattr(scheduler, key, values[:1] * len(groups))

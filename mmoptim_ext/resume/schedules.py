@@ -1,101 +1,125 @@
-"""Lets the config's schedulers win over their saved settings.
+"""Applies the rule for resuming to a Runner's schedulers.
 
 A stock scheduler loads its settings along with its progress, and computes each value from the one
-before. So where the settings have changed, it is started afresh and replayed up to the present.
+before. So where the config has changed, it is started afresh and replayed up to the present.
 """
 
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mmengine.optim import BaseOptimWrapper
+
 from ..checks import ConfigError
+from ..compat.schedulers import PROGRESS_KEYS, ParamScheduler
 from ..logs import log, warn
+from ..runtime.part import Part
+from ..runtime.wrappers import real_groups
 from ..schedulers.base import ClosedFormScheduler
 from ..schedulers.kinds import kind_of_state, mismatch
 from ..schedulers.replay import iterate, waits_for_validation
-from ..wrappers import fire_first_use, real_groups
 
-_PROGRESS = {'last_step', '_global_step', '_last_value', 'verbose', 'base_values', 'min_values'}
-_PROGRESS |= {'best', 'num_bad_epochs', 'cooldown_counter', 'rule_worse'}  # ReduceOnPlateau's
-_PROGRESS |= {'step', 'settings', 'version'}  # ours
+_NOT_SETTINGS = PROGRESS_KEYS | {'verbose', 'step', 'in_charge', 'settings', 'version'}
 
 
-def _changes(saved: Mapping[str, Any], fresh: Mapping[str, Any]) -> list[str]:
-    before, now = ({**state, **state.get('settings', {})} for state in (saved, fresh))
-    return [
-        f'{kind_of_state(fresh)} {key} {before[key]} -> {value}'
-        for key, value in now.items()
-        if key in before and key not in _PROGRESS and not callable(value) and before[key] != value
-    ]
+def describe(states: Sequence[Mapping], groups: Sequence[Mapping]) -> dict[str, list]:
+    """Return the config of a schedule, from its schedulers' states and the groups.
 
-
-def _starts(groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {key: value for key, value in group.items() if key.startswith(('initial_', 'param_names'))}
-        for group in groups
-    ]
-
-
-class ScheduleResumption:
-    """Made before one wrapper's state is loaded, and finished once the run is known to resume.
-
-    `changes` are the differences from the saved run that the caller already knows of.
+    That is exact before the first step. Format 1 has only later states to go by.
     """
+    starts = [{k: v for k, v in g.items() if k.startswith(('initial_', 'param_n'))} for g in groups]
+    settings = [
+        {k: v for k, v in (s | s.get('settings', {})).items() if k not in _NOT_SETTINGS}
+        | {'kind': kind_of_state(s)}
+        for s in map(dict, states)
+    ]
+    return copy.deepcopy(dict(schedulers=settings, groups=starts))
+
+
+def _changes(then: Sequence[Mapping], now: Sequence[Mapping]) -> list[str]:
+    counts = [f'{len(then)} -> {len(now)} schedulers'] * (len(then) != len(now))
+    return counts + [
+        f'{after["kind"]} {key} {before[key]} -> {value}'
+        for before, after in zip(then, now)
+        for key, value in after.items()
+        if not callable(value) and repr(before.get(key, value)) != repr(value)
+    ]
+
+
+class Replay(Part):
+    """Made before a wrapper's state is loaded, and added once the run is known to resume.
+
+    Args:
+        wrapper: The wrapper, as the config has built it.
+        schedulers: Its schedulers, likewise.
+        then: What `describe` said of the saved run.
+        changes: Differences from the saved run that the caller already knows of.
+        new_schedule: Follow the config whatever was saved.
+
+    Attributes:
+        replays: If true, the Runner must load `fresh_states` in place of the saved ones.
+    """
+
+    name = 'replay'
 
     def __init__(
         self,
-        wrapper: Any,
-        schedulers: Sequence[Any],
-        saved: Sequence[Mapping],
-        saved_groups: Sequence[Mapping],
+        wrapper: BaseOptimWrapper,
+        schedulers: Sequence[ParamScheduler],
+        then: Mapping[str, list],
         changes: Sequence[str],
         new_schedule: bool,
     ) -> None:
-        self.wrapper, self.schedulers = wrapper, schedulers
-        fresh = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
-        pairs = list(zip(saved, fresh))
-        kinds = [(kind_of_state(before), kind_of_state(now)) for before, now in pairs]
-        self.foreign = None if new_schedule else next((k for k in kinds if k[0] != k[1]), None)
-        self.changes = [*changes, *(change for pair in pairs for change in _changes(*pair))]
-        if len(saved) != len(fresh):
-            self.changes.append(f'{len(saved)} -> {len(fresh)} schedulers')
-        if _starts(saved_groups) != _starts(real_groups(wrapper)):
-            self.changes.append('the groups or their start values')
+        self.schedulers = schedulers
+        self.fresh_states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
+        now = describe(self.fresh_states, real_groups(wrapper))
+        kinds = zip(*([s['kind'] for s in side['schedulers']] for side in (then, now)))
+        self.other_kind = None if new_schedule else next((k for k in kinds if k[0] != k[1]), None)
+        self.changes = [*changes, *_changes(then['schedulers'], now['schedulers'])]
         if new_schedule:
             self.changes = ['a new schedule was asked for']
-        self.replays = bool(self.changes or self.foreign)
-        self.depends_on_metrics = any(map(waits_for_validation, schedulers))
-        if self.depends_on_metrics and not (new_schedule or self.foreign):
-            self.replays = False
-        #: What the Runner should load in place of `saved`.
-        self.states = fresh if self.replays else list(saved)
-        self.start_values = [
-            {key: value for key, value in group.items() if self._is_scheduled(key, group)}
-            for group in wrapper.param_groups
-        ]
+        # Under unchanged schedulers, a group that is as it was keeps its values.
+        self.kept = [not self.changes and group in then['groups'] for group in now['groups']]
+        if not new_schedule and then['groups'] != now['groups']:
+            self.changes.append('the groups or their start values')
+        is_stuck = any(map(waits_for_validation, schedulers)) and not new_schedule
+        self.replays = bool(self.other_kind or (self.changes and not is_stuck))
+        self.start_values = list(map(_scheduled_values, wrapper.param_groups))
 
-    @staticmethod
-    def _is_scheduled(key: str, group: Mapping[str, Any]) -> bool:
-        return key.startswith('initial_') or key == 'betas' or f'initial_{key}' in group
-
-    def finish(self, iteration: int, epoch_length: int | None) -> None:
-        if self.foreign:
-            raise ConfigError(mismatch(*self.foreign))
-        if self.changes and not self.replays:
+    def on_start(self) -> None:
+        self.controller.remove(self)
+        changes = '; '.join(self.changes)
+        if self.other_kind:
+            raise ConfigError(mismatch(*self.other_kind))
+        if self.replays:
+            log(f"Resuming on the config's schedule, which differs: {changes}.")
+            self._replay()
+        elif changes:
             warn(
                 'ReduceOnPlateau cannot be replayed, so the schedulers keep their saved settings, '
-                f"not the config's: {'; '.join(self.changes)}. --new-schedule starts them afresh."
+                f"not the config's: {changes}. --new-schedule starts them afresh."
             )
-        if not self.replays:
-            return
-        log(f"Resuming on the config's schedule, which differs: {'; '.join(self.changes)}.")
-        fire_first_use(self.wrapper)
-        for group, values in zip(self.wrapper.param_groups, self.start_values):
+
+    def _replay(self) -> None:
+        clock, groups = self.controller.clock, self.schedulers[0].optimizer.param_groups
+        by_name = 'names' in self.controller.parts  # or the saved groups came in by position
+        kept = [(g, _scheduled_values(g)) for g, keep in zip(groups, self.kept) if keep and by_name]
+        for group, values in zip(groups, self.start_values):
             group.update(values)
-        if all(isinstance(s, ClosedFormScheduler) and not s.has_successor for s in self.schedulers):
-            epochs = iteration // epoch_length if epoch_length else 0
-            for scheduler in self.schedulers:  # no value depends on the one before
-                scheduler.seek(epochs if scheduler.by_epoch else iteration)
+        if all(isinstance(scheduler, ClosedFormScheduler) for scheduler in self.schedulers):
+            epochs = clock.iteration // (clock.epoch_length or 1)
+            for scheduler in sorted(self.schedulers, key=lambda s: s.window()):
+                scheduler.seek(epochs if scheduler.by_epoch else clock.iteration)
         else:
-            for _ in iterate(self.schedulers, iteration, epoch_length):
+            for _ in iterate(self.schedulers, clock.iteration, clock.epoch_length):
                 pass
+        for group, values in kept:
+            group.update(values)
+
+
+def _scheduled_values(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in group.items()
+        if key.startswith('initial_') or key == 'betas' or f'initial_{key}' in group
+    }

@@ -12,6 +12,8 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 
 from ..checks import ConfigError, flag, number, read_numbers, unknown
+from ..compat.fsdp import is_flat_view
+from ..compat.wrappers import SCALER_PROGRESS
 from ..logs import warn
 from ..registry import register
 
@@ -40,9 +42,7 @@ class AutocastOptimWrapper(OptimWrapper):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.use_fsdp = flag('use_fsdp', use_fsdp) or any(
-            getattr(param, '_fsdp_flattened', False) for param in self._params()
-        )
+        self.use_fsdp = flag('use_fsdp', use_fsdp) or any(map(is_flat_view, self._params()))
         self.cast_dtype = _read_dtype(dtype)
         self._casts = _can_autocast(self._device_type(), self.cast_dtype)
 
@@ -98,7 +98,7 @@ class AutocastOptimWrapper(OptimWrapper):
         super().load_state_dict(state_dict)
         if saved and self._static_scale is None and self.loss_scaler.is_enabled():
             # The scale is progress. How it grows and shrinks is a setting, so the config's holds.
-            progress = {key: saved[key] for key in ('scale', '_growth_tracker')}
+            progress = {key: saved[key] for key in SCALER_PROGRESS}
             self.loss_scaler.load_state_dict(self.loss_scaler.state_dict() | progress)
 
 

@@ -1,4 +1,4 @@
-"""Gradient clipping for a CPU, where torch's own costs as much as a fused step."""
+"""Clipping by the norm: faster than torch's on a CPU, and over whole tensors under FSDP1."""
 
 import contextlib
 import math
@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..grouping.tensors import fsdp_units
 from ..kernels import fused
+from .part import Part
 
 _JOINED = 2**12  # shorter vectors are joined: a call costs more than copying them
 _THREADED = 2**15  # a smaller tensor is done before a second thread has started
@@ -17,10 +19,24 @@ _PLAIN = Tensor, torch.strided, torch.float32, True
 _kind = operator.attrgetter('__class__', 'layout', 'dtype', 'is_cpu')
 
 
-def speed_up_clipping(wrapper: Any) -> None:
-    """Make a wrapper that clips with torch's `clip_grad_norm_` use ours."""
-    if getattr(wrapper, 'clip_func', None) is torch.nn.utils.clip_grad_norm_:
-        wrapper.clip_func = clip_grad_norm_
+class Clipping(Part):
+    """Takes the place of torch's `clip_grad_norm_` in a wrapper that clips with it."""
+
+    name = 'clipping'
+
+    def __init__(self, model: nn.Module) -> None:
+        self.fsdp = model if model in fsdp_units(model) else None
+
+    def on_attach(self) -> None:
+        if getattr(self.controller.wrapper, 'clip_func', None) is nn.utils.clip_grad_norm_:
+            self.controller.override_wrapper('clip_func', self.clip)
+
+    def clip(
+        self, parameters: list[Tensor], max_norm: float, norm_type: float = 2.0, **options: Any
+    ) -> Tensor:
+        if self.fsdp is not None:  # or each rank would clip by the norm of its own shard
+            return self.fsdp.clip_grad_norm_(max_norm, norm_type)  # type: ignore[operator]
+        return clip_grad_norm_(parameters, max_norm, norm_type, **options)
 
 
 @torch.no_grad()

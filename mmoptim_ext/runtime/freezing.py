@@ -1,16 +1,18 @@
 """Carries out the freezing that a plan asks for."""
 
 import math
-import types
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..checks import ConfigError, some
+from ..compat.ddp import rebuild_reducer
 from ..grouping.plan import Entry, Plan
 from ..grouping.tensors import fsdp_units, unwrap, walk
 from ..logs import warn
+from .clock import Clock
+from .part import Part
 
 _HOLD = '_statistics_hold'
 
@@ -25,43 +27,30 @@ def _statistics_held_until(entry: Entry) -> float:
     return math.inf if entry.frozen else entry.freeze_until
 
 
-def _rebuild_reducer(ddp: DistributedDataParallel) -> bool:
-    """Make DDP forget the tensors that no longer need a gradient. Return whether it did.
-
-    DDP lists its tensors once, when it wraps the model, and again when it is unpickled. The second
-    would lose communication hooks, and works only on the default process group.
-    """
-    try:
-        if ddp._get_ddp_logging_data().get('comm_hook'):
-            return False
-        ddp.__setstate__(ddp.__getstate__())
-    except (AttributeError, RuntimeError):
-        return False
-    return True
-
-
 def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Parameter]:
     """Turn `requires_grad` off, and return the tensors whose wrapper still insists on it."""
     if fsdp_units(model):  # FSDP1 keeps the flag on its own flat tensor
         return params
-    insisted = []
+    insisted: list[nn.Parameter] = []
     for param in params:
         param.requires_grad_(False).grad = None
     for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
         own = {id(p) for p in ddp.parameters()}
         affected = [p for p in params if id(p) in own]
         if affected and not (
-            any(p.requires_grad for p in ddp.parameters()) and _rebuild_reducer(ddp)
+            any(p.requires_grad for p in ddp.parameters()) and rebuild_reducer(ddp)
         ):
-            insisted += [p.requires_grad_(True) for p in affected]
-    return insisted  # type: ignore[return-value]
+            insisted += affected
+    for param in insisted:
+        param.requires_grad_(True)
+    return insisted
 
 
 class _StatisticsHold:
     """Runs a norm layer in eval mode. It is done per call, as the loops keep calling train()."""
 
     def __init__(self, norm: nn.Module) -> None:
-        self.freezer: Freezer | None = None
+        self.clock = Clock()
         self.until = 0.0
         self.was_training = True
         vars(norm)[_HOLD] = self
@@ -70,7 +59,7 @@ class _StatisticsHold:
 
     def before(self, norm: nn.Module, _: Any) -> None:
         self.was_training = norm.training
-        if (self.freezer.updates if self.freezer else 0) < self.until:
+        if self.clock.update < self.until:
             norm.training = False
 
     def after(self, norm: nn.Module, *_: Any) -> None:
@@ -93,21 +82,30 @@ def _warn_of_checkpointing(plan: Plan) -> None:
             return
 
 
-class Freezer:
-    """Freezes a model's tensors, and counts the updates for `freeze_until`."""
+class Freezing(Part):
+    """Freezes tensors for good, or discards their gradients until an update is reached."""
+
+    name = 'freezing'
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self.updates = 0
+        self.model, self.plan = model, plan
         self.held = [(e.tensor.param, e.freeze_until) for e in plan.entries if e.freeze_until]
         # Frozen by the model itself, which may mean to release them later.
         self.left_out = [e.tensor for e in plan.entries if frozen_by_model(e)]
-        by_rule = [
-            e.tensor.param for e in plan.entries if e.frozen and e.tensor.param.requires_grad
-        ]
-        self.discarded = _stop_gradients(model, by_rule) if by_rule else []
-        self._hold_norms(model, plan)
-        if by_rule and not plan.entries[0].tensor.param.requires_grad:
-            _warn_of_checkpointing(plan)
+
+    def on_attach(self) -> None:
+        if self.held and 'DeepSpeed' in type(self.controller.wrapper).__name__:
+            raise ConfigError(
+                'freeze_until cannot work under DeepSpeed, which takes gradients over during the '
+                'backward pass. Use freeze=True, and resume without it to release the tensors.'
+            )
+        entries = self.plan.entries
+        by_rule = [e.tensor.param for e in entries if e.frozen and e.tensor.param.requires_grad]
+        self.discarded = _stop_gradients(self.model, by_rule) if by_rule else []
+        self._hold_norms(self.model, self.plan)
+        del self.model  # a copy of the wrapper must not take DDP along
+        if by_rule and not entries[0].tensor.param.requires_grad:
+            _warn_of_checkpointing(self.plan)
 
     def _hold_norms(self, model: nn.Module, plan: Plan) -> None:
         """Set the holds of this plan's norm layers, in place of an earlier optimizer's."""
@@ -121,40 +119,20 @@ class Freezer:
                 limit = min(until.get(id(param), -1) for param in params)  # -1: another optimizer's
                 if limit > 0 or (limit == 0 and _HOLD in vars(norm)):
                     hold = vars(norm).get(_HOLD) or _StatisticsHold(norm)
-                    hold.until = limit
-                    hold.freezer = self if 0 < limit < math.inf else None  # copies take it along
+                    hold.until, hold.clock = limit, self.controller.clock
 
-    def attach(self, wrapper: Any) -> None:
-        """Act at the start of `wrapper.step`, which is before gradients are clipped."""
-        if self.held and 'DeepSpeed' in type(wrapper).__name__:
-            raise ConfigError(
-                'freeze_until cannot work under DeepSpeed, which takes gradients over during the '
-                'backward pass. Use freeze=True, and resume without it to release the tensors.'
-            )
-        wrapper._freezer = self
-        if self.held or self.discarded or self.left_out:
-            wrapper.step = types.MethodType(_step_unfrozen, wrapper)
-
-    def prepare_step(self, optimizer: Any) -> bool:
-        """Discard what is held, and say whether a step is left to take."""
-        if self._discard() and all(
-            p.grad is None for group in optimizer.param_groups for p in group['params']
-        ):
-            return False  # GradScaler refuses a step with no gradient at all
-        self._check_left_out(optimizer)
-        return True
-
-    def _discard(self) -> bool:
-        waiting = [param for param, until in self.held if self.updates < until]
+    def before_update(self) -> None:
+        waiting = [param for param, until in self.held if self.controller.clock.update < until]
         for param in waiting + self.discarded:
             param.grad = None
-        self.updates += 1
-        return bool(waiting)
+        if waiting and all(param.grad is None for param in self.controller.params()):
+            self.controller.skipping = True  # GradScaler refuses a step with no gradient at all
+        self._check_left_out()
 
-    def _check_left_out(self, optimizer: Any) -> None:
+    def _check_left_out(self) -> None:
         if not any(tensor.param.requires_grad for tensor in self.left_out):
             return
-        added = {id(p) for group in optimizer.param_groups for p in group['params']}
+        added = set(map(id, self.controller.params()))
         names = [
             t.name for t in self.left_out if t.param.requires_grad and id(t.param) not in added
         ]
@@ -164,10 +142,3 @@ class Freezer:
                 f'{some(names)} had requires_grad=False when the optimizer was built, so they are '
                 'not in it and will not train. To release tensors later, use freeze_until.'
             )
-
-
-def _step_unfrozen(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """No closure, so that a deep copy of the wrapper goes by its own freezer."""
-    if wrapper._freezer.prepare_step(wrapper.optimizer):
-        return type(wrapper).step(wrapper, *args, **kwargs)
-    return None

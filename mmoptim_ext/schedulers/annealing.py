@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from mmengine.optim import BaseOptimWrapper
 from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
+from torch.optim import Optimizer
 
 from ..checks import ConfigError, count, number
 from ..logs import warn
 from ..registry import register
-from ..wrappers import real_groups
+from ..runtime.wrappers import real_groups
 from .base import ClosedFormScheduler, unit_hint
 from .curves import progress_at, warmup_annealing
-from .windows import ends_early
 
 
 @register(PARAM_SCHEDULERS)
@@ -34,7 +35,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: BaseOptimWrapper | Optimizer,
         *,
         curve: Any = 'cosine',
         warmup: int = 0,
@@ -82,7 +83,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
                 f'The warmup ({self.warmup}) is longer than the span from begin to end '
                 f'({self.span}).{unit_hint(self.by_epoch)}'
             )
-        if ends_early(self) and not self._values([{'initial_lr': 1}], self.span, self.span)[0]:
+        if self.ends_early() and not self._values([{'initial_lr': 1}], self.span, self.span)[0]:
             warn(
                 f'WarmupAnnealingLR reaches lr 0 at step {self.end}, and the run goes on after it.'
             )
@@ -116,12 +117,14 @@ class WarmupAnnealingLR(ClosedFormScheduler):
 class AnnealingWeightDecay(ClosedFormScheduler):
     """Takes each group's decay to `final_weight_decay` times its decay factor, so 0 stays 0.
 
-    The other arguments are those of `WarmupAnnealingLR`.
+    Args:
+        final_weight_decay: Where a group with the optimizer's own decay ends.
+        curve, endpoint, groups, per_update: As for `WarmupAnnealingLR`.
     """
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: BaseOptimWrapper | Optimizer,
         final_weight_decay: float,
         *,
         curve: Any = 'cosine',
@@ -155,7 +158,7 @@ class AnnealingWeightDecay(ClosedFormScheduler):
     def _decay_factors(self, groups: list[dict[str, Any]]) -> list[float]:
         """Other constructors record no factor, so it is worked out from the start values."""
         starts = [g.get('initial_weight_decay', 0) for g in real_groups(self.optimizer)]
-        # With several groups a wrapper's last is a stand-in, which has the optimizer's own value.
+        # With several groups a wrapper adds a base-lr group, which has the optimizer's own value.
         defaults = getattr(self.optimizer, 'base_param_settings', None) or self.optimizer.defaults
         own = defaults.get('initial_weight_decay', defaults.get('weight_decay'))
         base = own if own and own in starts else max(starts)

@@ -4,26 +4,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from mmengine.optim import BaseOptimWrapper, _ParamScheduler
+from mmengine.optim import BaseOptimWrapper
 from mmengine.optim.scheduler.param_scheduler import INF
+from torch.optim import Optimizer
 
 from ..checkpoints.version import FORMAT_VERSION, check_version
 from ..checks import ConfigError, count, flag, number, read_numbers, strings, unknown
+from ..compat.schedulers import ParamScheduler, show_progress
 from ..logs import log, warn
 from ..registry import CURVES, build
-from ..wrappers import (
-    accumulation,
-    before_first_use,
-    fire_first_use,
-    real_groups,
-    run_length,
-    schedulers_of,
-)
+from ..runtime.controller import Controller
+from ..runtime.wrappers import real_groups
 from .kinds import kind_of_state, mismatch
-from .windows import ends_after_one_epoch, ends_early, is_one_epoch, settle
+from .windows import Overlaps, ends_after_one_epoch, resolve_overlaps
 
 
-class ClosedFormScheduler(_ParamScheduler):
+class ClosedFormScheduler(ParamScheduler):
     """Sets each group's `param_name` from its start value and the step. See the subclasses."""
 
     #: The arguments, beside `begin` and `end`, that count steps.
@@ -32,7 +28,7 @@ class ClosedFormScheduler(_ParamScheduler):
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizer: BaseOptimWrapper | Optimizer,
         param_name: str,
         *,
         curve: Any,
@@ -67,23 +63,38 @@ class ClosedFormScheduler(_ParamScheduler):
 
         self.optimizer, self.param_name = optimizer, param_name
         self.begin, self.end, self.by_epoch = begin, end, flag('by_epoch', by_epoch)
-        self.ceded: set[str] = set()  # named groups that have a schedule of their own
+        self.controller = Controller.of(optimizer)
+        self.excluded_groups: set[str] = set()  # named groups that have a schedule of their own
         self.has_successor = False
         self._calls = last_step  # iterations or epochs so far
-        self._written: list[float] = []
+        self._written: dict[int, float] = {}  # by the group's index
         self._check()
-        self._start_stand_in()
-        settle(schedulers_of(optimizer))
+        self._scale_base_lr_group()
+        self._sign_in()
+        # A scheduler that this one replaces is still alive, so overlaps are refused only later.
+        resolve_overlaps(self.controller.schedulers(), self.controller.clock)
         super().__init__(optimizer, param_name, begin, end, -1, by_epoch, verbose)
-        self._settled = False
-        before_first_use(optimizer, _settle_and_apply)
+        self._overwrites_at_start = True
+
+    def _sign_in(self) -> None:
+        self.controller.sign_in(self)
+        self.controller.add(Overlaps())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._sign_in()
 
     @classmethod
     def build_iter_from_epoch(
-        cls, optimizer: Any, *, epoch_length: int, by_epoch: bool = True, **kwargs: Any
+        cls,
+        optimizer: BaseOptimWrapper | Optimizer,
+        *,
+        epoch_length: int,
+        by_epoch: bool = True,
+        **kwargs: Any,
     ) -> 'ClosedFormScheduler':
         """Serve `convert_to_iter_based=True`. Lengths may be fractions of an epoch."""
-        per_step = accumulation(optimizer) if kwargs.get('per_update') else 1
+        per_step = _accumulation(optimizer) if kwargs.get('per_update') else 1
         ends_at_epoch_one = kwargs.get('end') == 1
         for key in ('begin', 'end', *cls._lengths):
             if kwargs.get(key) not in (None, INF):
@@ -106,7 +117,8 @@ class ClosedFormScheduler(_ParamScheduler):
         """Raise ConfigError for what would go wrong later in the run."""
         if self.by_epoch and self.end == 1:  # the iteration loop counts as one epoch
             warn(f'{type(self).__name__} has a single step, so nothing anneals.{unit_hint(True)}')
-        if self._ends_at_epoch_one and is_one_epoch(self.optimizer) and ends_early(self):
+        clock = self.controller.clock
+        if self._ends_at_epoch_one and clock.epoch_length == clock.max_iters and self.ends_early():
             raise ConfigError(ends_after_one_epoch(type(self).__name__))
         for progress in (0.0, 0.25, 0.5, 0.75, 1.0):
             share = self.curve(progress)
@@ -117,56 +129,90 @@ class ClosedFormScheduler(_ParamScheduler):
 
     @property
     def calls_per_step(self) -> int:
-        return accumulation(self.optimizer) if self.per_update else 1
+        return _accumulation(self.optimizer) if self.per_update else 1
 
     @property
     def span(self) -> int:
         # The Runner fills `end` in iterations, knowing nothing of updates.
-        if self.per_update and self.end == run_length(self.optimizer):
+        if self.per_update and self.end == self.controller.clock.max_iters:
             return math.ceil(self.end / self.calls_per_step) - self.begin
         return self.end - self.begin
 
-    def _start_stand_in(self) -> None:
-        """`auto_scale_lr` forgets the stand-in group that MMEngine logs as `base_lr`."""
+    def window(self) -> tuple[int, int]:
+        """Return the first iteration that this schedule sets, and the one after its last."""
+        scale = (self.controller.clock.epoch_length or 1) if self.by_epoch else self.calls_per_step
+        return self.begin * scale, (self.begin + self.span) * scale
+
+    def ends_early(self) -> bool:
+        """Does the run go on after this schedule, with no other to take over?"""
+        clock = self.controller.clock
+        is_known = clock.epoch_length and not self.has_successor
+        return bool(is_known and self.window()[1] < (clock.max_iters or 0))
+
+    def _scale_base_lr_group(self) -> None:
+        """`auto_scale_lr` forgets the group that MMEngine logs as `base_lr`."""
         name, start = self.param_name, f'initial_{self.param_name}'
         groups = real_groups(self.optimizer)
         scaled = [group for group in groups if group.get(f'{name}_scale')]
-        for stand_in in self.optimizer.param_groups[len(groups) :]:
-            if scaled and start not in stand_in:
+        for base in self.optimizer.param_groups[len(groups) :]:
+            if scaled and start not in base:
                 group = min(scaled, key=lambda g: abs(g[f'{name}_scale'] - 1))
-                stand_in[name] = group.get(start, group[name]) / group[f'{name}_scale']
+                base[name] = group.get(start, group[name]) / group[f'{name}_scale']
 
-    def _own_groups(self) -> list[dict[str, Any]]:
-        groups = self.optimizer.param_groups
-        if self.groups:
-            return [group for group in groups if group.get('group_name') in self.groups]
-        return [group for group in groups if group.get('group_name') not in self.ceded]
+    def _own_groups(self) -> dict[int, dict[str, Any]]:
+        real = len(real_groups(self.optimizer))
+        return {
+            index if index < real else -1: group
+            for index, group in enumerate(self.optimizer.param_groups)
+            if (name := group.get('group_name')) not in self.excluded_groups
+            and (name in self.groups or not self.groups)
+        }
 
-    def apply(self) -> None:
-        """Give the groups the values of the present step."""
-        step, span = self._calls // self.calls_per_step - self.begin, self.span
-        self._global_step, self.last_step = self._calls, max(-1, min(step, span - 1))
+    @property
+    def _position(self) -> int:
+        return self._calls // self.calls_per_step - self.begin
+
+    def _is_untouched(self, index: int, group: dict[str, Any]) -> bool:
+        return self._written.get(index, group[self.param_name]) == group[self.param_name]
+
+    def _apply(self, overwrite: bool | None) -> None:
+        """Give the present step's values to all groups, to none, or (None) to untouched ones.
+
+        After its span a schedule holds its end value only where nobody else has set another. So
+        it needs no knowledge of the schedule that follows.
+        """
+        step, span, name = self._position, self.span, self.param_name
         groups = self._own_groups()
-        for group in groups:  # a group may have been added, or loaded from a checkpoint
-            group.setdefault(f'initial_{self.param_name}', group[self.param_name])
-        # After the span the end value holds, until the next schedule makes its first move.
-        hands_over = step == span and self._written == [g[self.param_name] for g in groups]
-        if 0 <= step < span or (step >= span and (hands_over or not self.has_successor)):
-            self._written = self._values(groups, min(step, span), span)
-            for index, (group, value) in enumerate(zip(groups, self._written)):
-                group[self.param_name] = value
+        for group in groups.values():  # it may have been added, or loaded from a checkpoint
+            group.setdefault(f'initial_{name}', group[name])
+        values = self._values([*groups.values()], min(step, span), span) if step >= 0 else []
+        for (index, group), value in zip(groups.items(), values):
+            if self._is_untouched(index, group) if overwrite is None else overwrite:
+                group[name] = value
                 self.print_value(self.verbose, index, value)
-        self._last_value = [group[self.param_name] for group in self.optimizer.param_groups]
+        self._written = dict(zip(groups, values))
+        self.last_step = max(-1, min(step, span - 1))
+        show_progress(self, self._calls, [group[name] for group in self.optimizer.param_groups])
+
+    def start(self) -> None:
+        """Only now are all schedulers built, all state loaded, and the length of the run known."""
+        self._check()
+        self._apply(overwrite=self._overwrites_at_start or None)
+        self._overwrites_at_start = False
 
     def step(self) -> None:
-        if not getattr(self, '_settled', True):  # a plain loop has no first iteration to wait for
-            fire_first_use(self.optimizer)
+        if hasattr(self, '_overwrites_at_start'):  # not the call from MMEngine's __init__
+            self.controller.start()
         self.seek(self._calls + 1)
 
     def seek(self, calls: int) -> None:
         """Go to where `calls` iterations (or epochs) have been done."""
         self._calls = calls
-        self.apply()
+        self._apply(overwrite=self._position < self.span or None)
+
+    def get_last_lr(self) -> list[float]:
+        """As torch's schedulers have it, and transformers' Trainer expects."""
+        return [group['lr'] for group in real_groups(self.optimizer)]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the progress. The settings are saved only to report how they have changed."""
@@ -175,6 +221,7 @@ class ClosedFormScheduler(_ParamScheduler):
             version=FORMAT_VERSION,
             step=self._calls,
             by_epoch=self.by_epoch,
+            in_charge=all(self._is_untouched(*item) for item in self._own_groups().items()),
             settings=read_numbers(self._settings()),
         )
 
@@ -193,29 +240,23 @@ class ClosedFormScheduler(_ParamScheduler):
                 f"{name} resumes at step {state_dict['step']} of the config's curve: "
                 f'{", ".join(changes)}.'
             )
-        settle(schedulers_of(self.optimizer))
-        self._written = []
-        self.seek(state_dict['step'])
-        self._settled = False
-        before_first_use(self.optimizer, _settle_and_apply)
+        self._calls = state_dict['step']
+        is_within = self._position < self.span
+        in_charge = state_dict.get('in_charge')
+        if in_charge is None:  # format 1
+            resolve_overlaps(self.controller.schedulers(search=True), self.controller.clock)
+            in_charge = is_within or not self.has_successor
+        # Values that a hook or a later schedule had set come back with the optimizer's state.
+        self._overwrites_at_start = in_charge or bool(changes and is_within)
+        self._apply(overwrite=self._overwrites_at_start)
+        self.controller.restart()
+
+
+def _accumulation(optimizer: BaseOptimWrapper | Optimizer) -> int:
+    """Whoever steps a bare optimizer steps its scheduler once an update."""
+    is_wrapper = isinstance(optimizer, BaseOptimWrapper)
+    return Controller.of(optimizer).clock.accumulation if is_wrapper else 1
 
 
 def unit_hint(by_epoch: bool) -> str:
     return ' These count epochs; for iterations add by_epoch=False.' if by_epoch else ''
-
-
-def _settle_and_apply(optimizer: Any) -> None:
-    """Only now are all schedulers built, and the length of the run known."""
-    schedulers = schedulers_of(optimizer)
-    settle(schedulers)
-    ours = [s for s in schedulers if isinstance(s, ClosedFormScheduler)]
-    for scheduler in sorted(ours, key=lambda s: s.begin):
-        scheduler._settled = True
-        scheduler._check()
-        scheduler.apply()
-    if isinstance(optimizer, BaseOptimWrapper):  # a new group must not wait for the next epoch
-        before_first_use(
-            optimizer.optimizer,
-            lambda _: before_first_use(optimizer, _settle_and_apply),
-            methods=('add_param_group',),
-        )

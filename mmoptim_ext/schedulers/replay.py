@@ -2,14 +2,17 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from ..compat.schedulers import ParamScheduler
 
 
-def waits_for_validation(scheduler: Any) -> bool:
+def waits_for_validation(scheduler: ParamScheduler) -> bool:
     return getattr(scheduler, 'need_val_args', False)
 
 
-def iterate(schedulers: Sequence[Any], iterations: int, epoch_length: int | None) -> Iterator[int]:
+def iterate(
+    schedulers: Sequence[ParamScheduler], iterations: int, epoch_length: int | None
+) -> Iterator[int]:
     """Yield each iteration while the groups hold its values. The iteration loop has no epochs.
 
     Schedulers that wait for validation results are never stepped.

@@ -2,87 +2,87 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
-
-from mmengine.logging import MessageHub
+from collections.abc import Iterator, Sequence
 
 from ..checks import ConfigError
-from ..wrappers import run_length
+from ..compat.schedulers import ParamScheduler
+from ..runtime.clock import Clock
+from ..runtime.part import Part
 
 
-def _is_ours(scheduler: Any) -> bool:
-    return hasattr(scheduler, 'ceded')
+class Overlaps(Part):
+    """Checks the schedulers of one optimizer once all are built, and applies ours."""
+
+    name = 'overlaps'
+
+    def on_start(self) -> None:
+        if not any(map(_is_ours, self.controller.schedulers())):
+            return
+        schedulers = self.controller.schedulers(search=True)
+        for message in resolve_overlaps(schedulers, self.controller.clock):
+            raise ConfigError(message)
+        for scheduler in sorted(filter(_is_ours, schedulers), key=lambda s: s.window()):
+            scheduler.start()
 
 
-def _window(scheduler: Any, epoch_length: float) -> tuple[float, float]:
-    """Return the first iteration that a scheduler sets, and the one after its last."""
-    scale = epoch_length if scheduler.by_epoch else getattr(scheduler, 'calls_per_step', 1)
-    span = scheduler.span if _is_ours(scheduler) else scheduler.end - scheduler.begin
-    return scheduler.begin * scale, (scheduler.begin + span) * scale
+def _is_ours(scheduler: ParamScheduler) -> bool:
+    return hasattr(scheduler, 'excluded_groups')
 
 
-def _epoch_length(wrapper: Any) -> float | None:
-    hub = MessageHub.get_current_instance()
-    iterations, epochs = hub.get_info('max_iters'), hub.get_info('max_epochs')
-    started = hub.get_info('loop_stage') == 'train' and run_length(wrapper) in (iterations, None)
-    return iterations / epochs if started and iterations and epochs else None
+def _window(scheduler: ParamScheduler, clock: Clock) -> tuple[int, int]:
+    if _is_ours(scheduler):
+        return scheduler.window()
+    scale = (clock.epoch_length or 1) if scheduler.by_epoch else 1
+    return scheduler.begin * scale, scheduler.end * scale
 
 
-def _describe(scheduler: Any) -> str:
+def _describe(scheduler: ParamScheduler) -> str:
     unit = 'epochs' if scheduler.by_epoch else 'steps'
     return f'{type(scheduler).__name__} ({unit} {scheduler.begin} to {scheduler.end})'
 
 
-def _settle_pair(ours: Any, other: Any) -> None:
-    theirs = getattr(other, 'groups', ()) if _is_ours(other) else ()
+def _resolve_pair(ours: ParamScheduler, other: ParamScheduler, clock: Clock) -> Iterator[str]:
+    theirs = other.groups if _is_ours(other) else ()
     if ours.groups and theirs and not {*ours.groups} & {*theirs}:
         return
-    epoch_length = _epoch_length(ours.optimizer) if ours.by_epoch != other.by_epoch else 1
-    if epoch_length is None and (ours.begin or other.begin):
+    is_comparable = ours.by_epoch == other.by_epoch or clock.epoch_length
+    if not is_comparable and (ours.begin or other.begin):
         # Epochs against iterations, before the run has started. This is asked again then.
         ours.has_successor |= other.begin > 0
         return
-    (begin, end), (other_begin, other_end) = (_window(s, epoch_length or 1) for s in (ours, other))
+    (begin, end), (other_begin, other_end) = _window(ours, clock), _window(other, clock)
     if other_begin >= end or begin >= other_end:
         ours.has_successor |= other_begin >= end
         return
     if _is_ours(other) and bool(ours.groups) != bool(theirs):
         if ours.groups:
-            return  # settled from the other side
-        lasts = min(end, run_length(ours.optimizer) or math.inf) <= other_end
+            return  # resolved from the other side
+        lasts = min(end, clock.max_iters or math.inf) <= other_end
         same_end = (other.end, other.by_epoch) == (ours.end, ours.by_epoch)
-        if other_begin <= begin and (lasts or same_end or epoch_length is None):
-            ours.ceded.update(theirs)
+        if other_begin <= begin and (lasts or same_end or not is_comparable):
+            ours.excluded_groups.update(theirs)
             return
-    raise ConfigError(
+    yield (
         f'{_describe(ours)} and {_describe(other)} would both set the {ours.param_name} of one '
         'group at one time. Drop one, or give them windows (begin, end) that do not overlap. A '
         'schedule for named groups replaces a general one only if it covers all of its window. '
-        'In a plain loop, `del` an old scheduler before you build the next.'
+        'In a plain loop, keep no reference to a scheduler that you have replaced.'
     )
 
 
-def settle(schedulers: Sequence[Any]) -> None:
-    """Check the schedulers of one optimizer. Stock ones may overlap each other: they compound."""
+def resolve_overlaps(schedulers: Sequence[ParamScheduler], clock: Clock) -> list[str]:
+    """Tell ours which groups to leave alone, and return what cannot be resolved.
+
+    Stock schedulers may overlap each other: they compound.
+    """
     for ours in filter(_is_ours, schedulers):
-        ours.ceded, ours.has_successor = set(), False
-    for ours, other in itertools.permutations(schedulers, 2):
-        if _is_ours(ours) and ours.param_name == other.param_name:
-            _settle_pair(ours, other)
-
-
-def ends_early(ours: Any) -> bool:
-    """Does the run go on after this schedule, with no other to take over?"""
-    epoch_length, iterations = _epoch_length(ours.optimizer), run_length(ours.optimizer)
-    if ours.has_successor or iterations is None or epoch_length is None:
-        return False
-    return _window(ours, epoch_length)[1] < iterations
-
-
-def is_one_epoch(wrapper: Any) -> bool:
-    """The iteration loop counts its whole run as one epoch."""
-    return _epoch_length(wrapper) == run_length(wrapper)
+        ours.excluded_groups, ours.has_successor = set(), False
+    return [
+        message
+        for ours, other in itertools.permutations(schedulers, 2)
+        if _is_ours(ours) and ours.param_name == getattr(other, 'param_name', None)
+        for message in _resolve_pair(ours, other, clock)
+    ]
 
 
 def ends_after_one_epoch(name: str) -> str:

@@ -12,7 +12,6 @@ from mmengine.runner.checkpoint import CheckpointLoader
 from toy_runs import Messages, train
 
 from mmoptim_ext import ConfigError, SafeResumeHook, load_checkpoint
-from mmoptim_ext.checkpoints import loaders
 from mmoptim_ext.checkpoints.files import find_resumable
 
 
@@ -60,13 +59,9 @@ def test_torchscript_is_refused(tmp_path):
         load_checkpoint(str(tmp_path / 'a.pth'))
 
 
-@pytest.mark.parametrize('private_table', [True, False])
-def test_the_loader_is_only_lent(tmp_path, monkeypatch, private_table):
+def test_the_loader_is_only_lent(tmp_path):
     gc.collect()  # hooks of runs that never started
     before = dict(CheckpointLoader._schemes)
-    if not private_table:
-        public = type('Public', (), dict(register_scheme=CheckpointLoader.register_scheme))
-        monkeypatch.setattr(loaders, 'CheckpointLoader', public)
     train(tmp_path, train_cfg=dict(by_epoch=True, max_epochs=1))
     assert CheckpointLoader._schemes == before
     if hasattr(torch.serialization, 'get_safe_globals'):

@@ -10,10 +10,10 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
-from mmoptim_ext import GroupedOptimWrapperConstructor
+from mmoptim_ext import GroupedOptimWrapperConstructor, speed_up
 from mmoptim_ext.kernels import fused, fused_step, layouts
-from mmoptim_ext.kernels.speed_up import speed_up
 from mmoptim_ext.runtime import clipping
+from mmoptim_ext.runtime.controller import Controller
 
 needs_kernels = pytest.mark.skipif(
     not hasattr(torch, '_fused_adagrad_'), reason='this torch has no fused CPU kernels'
@@ -383,8 +383,8 @@ def test_a_wrapper_clips_by_our_function_and_still_reports_overflow():
     param = nn.Parameter(torch.zeros(2))
     clip_grad = dict(max_norm=1, error_if_nonfinite=True)
     wrapper = OptimWrapper(SGD([param], lr=1), clip_grad=clip_grad)
-    clipping.speed_up_clipping(wrapper)
-    assert wrapper.clip_func is clipping.clip_grad_norm_
+    part = Controller.of(wrapper).add(clipping.Clipping(nn.Module()))
+    assert wrapper.clip_func == part.clip
     wrapper.update_params(param @ torch.tensor([3.0, 4.0]))
     assert param.tolist() == pytest.approx([-0.6, -0.8])
     with pytest.raises(RuntimeError, match='non-finite'):

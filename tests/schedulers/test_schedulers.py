@@ -6,7 +6,6 @@ import torch
 from mmengine.optim import CosineAnnealingLR, LinearLR, MultiStepLR, OptimWrapper
 from toy_runs import (
     Messages,
-    ToyNet,
     build,
     by_iteration,
     loader,
@@ -15,7 +14,6 @@ from toy_runs import (
     optim,
     resume,
     train,
-    update,
 )
 
 from mmoptim_ext import AnnealingWeightDecay, ConfigError, WarmupAnnealingLR
@@ -129,11 +127,11 @@ def test_ratios_hold_and_zero_stays_zero(seed):
         WarmupAnnealingLR(wrapper, warmup=rng.randint(0, end), end_ratio=rng.random(), **shared),
         AnnealingWeightDecay(wrapper, rng.random(), **shared),
     ]
-    *groups, stand_in = wrapper.param_groups
+    *groups, base = wrapper.param_groups
     for _ in range(end + 3):
         for key in ('lr', 'weight_decay'):
             assert [g[key] for g in groups] == exactly(
-                [stand_in[key] * g[f'{key}_scale'] for g in groups]
+                [base[key] * g[f'{key}_scale'] for g in groups]
             )
         for scheduler in schedulers:
             scheduler.step()
@@ -318,15 +316,6 @@ def test_the_state_of_another_scheduler_is_refused_by_name():
     for other in (CosineAnnealingLR(build(), end=5), AnnealingWeightDecay(build(), 1, end=5)):
         with pytest.raises(ConfigError, match=f'state of {type(other).__name__} where'):
             scheduler.load_state_dict(other.state_dict())
-
-
-def test_the_wrapper_is_left_as_it_was_once_training_has_begun():
-    model = ToyNet()
-    wrapper = build(model)
-    scheduler = WarmupAnnealingLR(wrapper, end=5)
-    update(model, wrapper)
-    assert scheduler.optimizer is wrapper
-    assert not {'get_lr', 'backward', '_first_use'} & vars(wrapper).keys()
 
 
 @pytest.mark.parametrize(

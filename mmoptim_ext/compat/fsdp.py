@@ -1,0 +1,13 @@
+"""How FSDP marks its tensors. Read in torch 2.1 and 2.13."""
+
+from torch import Tensor
+
+
+def is_flat_view(param: Tensor) -> bool:
+    """Is this a view of one of FSDP1's flat tensors?"""
+    return hasattr(param, '_fsdp_flattened')
+
+
+def is_sharded(param: Tensor) -> bool:
+    """Is this a DTensor of FSDP2, or a view of one of FSDP1's flat tensors?"""
+    return hasattr(param, 'placements') or is_flat_view(param)

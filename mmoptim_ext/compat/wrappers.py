@@ -1,0 +1,44 @@
+"""The counts that optimizer wrappers keep to themselves. Read in mmengine 0.10.6 to 0.11."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from mmengine.optim import BaseOptimWrapper
+
+_Function = TypeVar('_Function', bound=Callable)
+
+#: What a GradScaler has found out, among the keys of its state. The others are settings.
+SCALER_PROGRESS = ('scale', '_growth_tracker')
+
+
+def accumulation(wrapper: BaseOptimWrapper) -> int:
+    """Return the number of iterations in one update."""
+    if hasattr(wrapper, '_accumulative_counts'):
+        return wrapper._accumulative_counts
+    engine = getattr(wrapper, '_model', None)  # DeepSpeed accumulates in its engine
+    return getattr(engine, 'gradient_accumulation_steps', lambda: 1)()
+
+
+def max_iters(wrapper: BaseOptimWrapper) -> int | None:
+    """Return the length of the run, if a Runner has told the wrapper."""
+    known = getattr(wrapper, '_max_counts', -1)
+    return known if known > 0 else None
+
+
+def counts_its_calls(step: _Function) -> _Function:
+    """Mark a `step` that calls `count_call`, so that MMEngine's schedulers leave it in place.
+
+    What they would put around it cannot be pickled, and in a deep copy it steps the original.
+    """
+    step._with_counter = True  # type: ignore[attr-defined]
+    return step
+
+
+def count_call(wrapper: BaseOptimWrapper) -> None:
+    wrapper._global_step = getattr(wrapper, '_global_step', -1) + 1
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]

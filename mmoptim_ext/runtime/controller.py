@@ -1,0 +1,267 @@
+"""The one owner of all that this package attaches to an optimizer and its wrapper."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from mmengine.optim import BaseOptimWrapper
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..checkpoints.version import KEY, new_record, read_record
+from ..compat.schedulers import search_schedulers
+from ..compat.wrappers import count_call, counts_its_calls, never_compiled
+from .clock import Clock
+from .part import ORDER, Part
+
+_Part = TypeVar('_Part', bound=Part)
+_ATTRIBUTE = 'mmoptim_controller'
+
+
+class Controller:
+    """Calls its parts around each update, save and load. Get one with `Controller.of`.
+
+    Attributes:
+        wrapper: None for a bare optimizer.
+        parts: By name, in the order of `ORDER`.
+        kernel: A step to take in place of the optimizer's own.
+        skipping: A part sets this to leave out the rest of the present update.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.wrapper: BaseOptimWrapper | None = None
+        self.clock = Clock()
+        self.parts: dict[str, Part] = {}
+        self.kernel: Callable[..., Any] | None = None
+        self.skipping = False
+        self._is_started = self._is_updating = self._is_counted = False
+        self._schedulers: list[weakref.ref] = []
+        self._knows_all_schedulers = False
+        self._on_wrapper: dict[str, Any] = {}  # what each override hides; None: the class's own
+        self._on_optimizer: dict[str, Any] = {}
+        self._handlers: dict[str, Callable] = {}
+        if isinstance(optimizer, Optimizer):  # DeepSpeed's is not, and steps through the wrapper
+            vars(optimizer)[_ATTRIBUTE] = self
+            self.override_optimizer('step', self._step)
+            self.override_optimizer('state_dict', self._state_dict)
+            self.override_optimizer('load_state_dict', self._load_state_dict)
+            self.override_optimizer('add_param_group', self._add_param_group)
+
+    @classmethod
+    def of(cls, target: BaseOptimWrapper | Optimizer) -> 'Controller':
+        """Return the controller of a wrapper or an optimizer, and attach one if there is none."""
+        controller = vars(target).get(_ATTRIBUTE)
+        if not isinstance(target, BaseOptimWrapper):
+            return controller or cls(target)
+        if controller is None:
+            controller = cls.of(target.optimizer)
+            _restore(controller.wrapper, controller._on_wrapper)  # the optimizer has a new wrapper
+            controller.wrapper = target
+            controller.override_wrapper(_ATTRIBUTE, controller)
+            controller.override_wrapper('step', controller._wrapper_step)
+            controller.override_wrapper('backward', controller._backward)
+            controller.override_wrapper('get_lr', controller._get_lr)
+        controller.clock.read_wrapper(target)
+        return controller
+
+    # Attaching
+
+    def override_wrapper(self, name: str, value: Any) -> None:
+        self._on_wrapper.setdefault(name, vars(self.wrapper).get(name))
+        vars(self.wrapper)[name] = value
+
+    def override_optimizer(self, name: str, handler: Callable) -> None:
+        """Send calls of a method to `handler`. Schedulers need what they find there to be bound."""
+        optimizer, current = self.optimizer, getattr(self.optimizer, name)
+        self._on_optimizer.setdefault(name, vars(optimizer).get(name))
+        self._handlers[name] = handler
+
+        @functools.wraps(getattr(current, '__func__', current))  # GradScaler reads the signature
+        def method(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return handler(*args, **kwargs)
+
+        vars(optimizer)[name] = types.MethodType(method, optimizer)
+
+    def _original(self, target: Any, name: str) -> Callable:
+        hidden = self._on_optimizer if target is self.optimizer else self._on_wrapper
+        return hidden[name] or getattr(type(target), name).__get__(target)
+
+    def detach(self) -> None:
+        """Leave the optimizer and the wrapper as they were found."""
+        for part in list(self.parts.values()):
+            self.remove(part)
+        vars(self.optimizer).pop(_ATTRIBUTE, None)
+        _restore(self.optimizer, self._on_optimizer)
+        _restore(self.wrapper, self._on_wrapper)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict(_schedulers=[], _knows_all_schedulers=False, _on_optimizer={})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A wrapper's copy keeps its overrides, but torch copies an optimizer without them."""
+        vars(self).update(state, _is_started=False)
+        vars(self.optimizer)[_ATTRIBUTE] = self
+        for name, handler in self._handlers.items():
+            self.override_optimizer(name, handler)
+
+    # Parts and schedulers
+
+    def add(self, part: _Part) -> _Part:
+        """Add a part, in place of any other of its name."""
+        part.controller = self
+        parts = self.parts | {part.name: part}
+        names = sorted(parts, key=lambda name: ORDER.index(name if name in ORDER else '*'))
+        self.parts = {name: parts[name] for name in names}
+        part.on_attach()
+        self.restart()
+        return part
+
+    def remove(self, part: Part) -> None:
+        self.parts = {name: other for name, other in self.parts.items() if other is not part}
+        part.on_detach()
+
+    def params(self) -> Iterator[Tensor]:
+        return (param for group in self.optimizer.param_groups for param in group['params'])
+
+    def sign_in(self, *schedulers: Any, are_all: bool = False) -> None:
+        """Make schedulers known, without keeping them alive. `are_all` spares the search."""
+        known = [ref() for ref in self._schedulers]
+        self._schedulers += [weakref.ref(s) for s in schedulers if s not in known]
+        self._knows_all_schedulers |= are_all
+        self.restart()
+
+    def schedulers(self, search: bool = False) -> list[Any]:
+        """Return the known schedulers; with `search`, also stock ones that nobody has named."""
+        known = [scheduler for ref in self._schedulers if (scheduler := ref()) is not None]
+        if search and not self._knows_all_schedulers:
+            found = search_schedulers(*filter(None, (self.optimizer, self.wrapper)))
+            known += [scheduler for scheduler in found if scheduler not in known]
+        return known
+
+    def restart(self) -> None:
+        """Have `on_start` called again before the next iteration."""
+        self._is_started = False
+
+    @never_compiled
+    def start(self) -> None:
+        """Call `on_start` if it is due.
+
+        Runners and scripts build and load in different orders. By the first `get_lr`, `backward`
+        or `step` they have all finished.
+        """
+        if self._is_started:
+            return
+        self._is_started, clock = True, self.clock
+        if self.wrapper is not None:
+            clock.read_wrapper(self.wrapper)
+            if clock.epoch_length is None:
+                clock.read_message_hub()
+        if not self._is_counted:  # no count was saved, but the Runner knows the iteration
+            clock.update = max(clock.update, clock.iteration // clock.accumulation)
+        self._is_counted = True
+        for part in self.parts.values():
+            part.on_start()
+
+    # An update
+
+    def _get_lr(self) -> dict[str, list[float]]:
+        self.start()
+        return self._original(self.wrapper, 'get_lr')()
+
+    def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._before_backward()
+        return self._original(self.wrapper, 'backward')(loss, *args, **kwargs)
+
+    @never_compiled
+    def _before_backward(self) -> None:
+        self.start()
+        self.clock.iteration += 1
+
+    @counts_its_calls
+    def _wrapper_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._update(self._original(self.wrapper, 'step'), *args, **kwargs)
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_updating:  # a script has stepped the bare optimizer
+            return self._update(self._step, *args, **kwargs)
+        if not self._may_step():
+            return None
+        if self.kernel is not None:
+            return self.kernel(self.optimizer, *args, **kwargs)
+        return self._original(self.optimizer, 'step')(*args, **kwargs)
+
+    def _update(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = step(*args, **kwargs) if self._begin_update() else None
+        finally:
+            self._is_updating = False
+        self._end_update()
+        return result
+
+    @never_compiled
+    def _begin_update(self) -> bool:
+        self.start()
+        self._is_updating, self.skipping = True, False
+        for part in self.parts.values():
+            part.before_update()
+        return not self.skipping
+
+    @never_compiled
+    def _may_step(self) -> bool:
+        for part in self.parts.values():
+            part.before_step()
+        return not self.skipping
+
+    @never_compiled
+    def _end_update(self) -> None:
+        self.clock.update += 1
+        if self.wrapper is not None:
+            count_call(self.wrapper)
+        for part in self.parts.values():
+            part.after_update()
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        for part in self.parts.values():
+            part.on_new_group(param_group)
+        self._original(self.optimizer, 'add_param_group')(param_group)
+        self.restart()
+
+    # Saving and loading
+
+    def _state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        saved = self._original(self.optimizer, 'state_dict')(*args, **kwargs)
+        for part in self.parts.values():
+            part.before_save(saved)
+        states = {name: state for name, part in self.parts.items() if (state := part.state_dict())}
+        if states:
+            saved[KEY] = new_record(states, updates=self.clock.update)
+        return saved
+
+    def _load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        saved, record = dict(state_dict), read_record(state_dict)
+        saved.pop(KEY, None)
+        for name, part in self.parts.items():
+            part.load_state_dict(record['parts'].get(name, {}))
+            part.before_load(saved)
+        result = self._original(self.optimizer, 'load_state_dict')(saved, *args, **kwargs)
+        self._is_counted = record.get('updates') is not None
+        self.clock.update = record['updates'] if self._is_counted else _most_steps(saved)
+        self.restart()
+        return result
+
+
+def _restore(target: object, hidden: dict[str, Any]) -> None:
+    while hidden:
+        name, value = hidden.popitem()
+        if value is None:
+            del vars(target)[name]
+        else:
+            vars(target)[name] = value
+
+
+def _most_steps(saved: dict[str, Any]) -> int:
+    states = (state for state in saved.get('state', {}).values() if isinstance(state, dict))
+    return int(max((float(state.get('step', 0)) for state in states), default=0))

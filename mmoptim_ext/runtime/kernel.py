@@ -1,0 +1,91 @@
+"""Gives torch's own optimizers a fused step, for each tensor on which that is valid.
+
+torch's `fused=True` is all or nothing, and goes wrong without a word on some layouts and dtypes.
+Models are also moved, cast and re-laid after their optimizer is built. So the choice is made
+afresh for each tensor at each step, and what does not fit goes through torch's plain step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ..compat.wrappers import never_compiled
+from ..kernels.fused_step import CLASSES, FusedStep, Group, kernel_works, without_flags
+from ..kernels.layouts import PLAIN_TYPES
+from .controller import Controller
+from .part import Part
+
+
+def speed_up(optimizer: Optimizer) -> None:
+    """Turn on fused kernels in a freshly built Adam, AdamW, SGD or Adagrad.
+
+    The optimizer keeps its class, its hooks and the layout of its state. Nothing is done if it is
+    of another class (a subclass too), if `fused` or `foreach` is set anywhere, or if no kernel
+    works for its tensors. torch then chooses: `foreach` on a GPU, and on a CPU a plain loop, which
+    `foreach` does not beat.
+    """
+    cls = type(optimizer)
+    if cls not in CLASSES or 'step' in vars(optimizer):
+        return
+    if not all(map(_leaves_choice, [optimizer.defaults, *optimizer.param_groups])):
+        return
+    params = (param for group in optimizer.param_groups for param in group['params'])
+    kinds = {(p.device, p.dtype) for p in params if type(p) in PLAIN_TYPES}
+    if any(kernel_works(cls, *kind) for kind in kinds):
+        Controller.of(optimizer).add(FusedKernel())
+
+
+class FusedKernel(Part):
+    """Marks groups with `fused=True`. That is safe only beside our step, so it is never saved."""
+
+    name = 'kernel'
+
+    def __init__(self) -> None:
+        self.fused_step = FusedStep()
+
+    def on_attach(self) -> None:
+        self.controller.kernel = self.step
+        self.controller.override_optimizer('__getstate__', self.copy_without_flags)
+        self.on_start()
+
+    def on_detach(self) -> None:
+        self.controller.kernel = None
+        vars(self.controller.optimizer).update(self.copy_without_flags())
+
+    def on_start(self) -> None:
+        # Set after construction, the flag leaves unscaling to GradScaler, as the plain step needs.
+        optimizer = self.controller.optimizer
+        for group in filter(_leaves_choice, [optimizer.defaults, *optimizer.param_groups]):
+            group['fused'] = True
+
+    @never_compiled
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return Optimizer.profile_hook_step(self._step)(optimizer, *args, **kwargs)
+
+    def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:  # first, as it makes the gradients that have to fit
+            with torch.enable_grad():
+                loss = closure()
+        self.fused_step(optimizer)
+        return loss
+
+    def before_save(self, saved: dict[str, Any]) -> None:
+        saved['param_groups'] = without_flags(saved['param_groups'])
+        for index, state in saved['state'].items():
+            if isinstance(state, dict) and torch.is_tensor(state.get('step')):
+                # The live counts share one block of memory, which some file formats refuse.
+                saved['state'][index] = state | {'step': state['step'].to('cpu', copy=True)}
+
+    def copy_without_flags(self) -> dict[str, Any]:
+        optimizer = self.controller.optimizer
+        defaults, *groups = without_flags([optimizer.defaults, *optimizer.param_groups])
+        state = type(optimizer).__getstate__(optimizer)
+        return state | {'defaults': defaults, 'param_groups': groups}
+
+
+def _leaves_choice(group: Group) -> bool:
+    special = group.get('differentiable') or group.get('capturable')
+    return group.get('fused') is None and group.get('foreach') is None and not special

@@ -1,0 +1,68 @@
+"""What a part is, and the order in which parts act."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .controller import Controller
+
+#: At every event, parts are called in this order.
+ORDER = (
+    'kernel',  # runtime/kernel.py: the fused step
+    'names',  # resume/by_name.py: saved state follows tensor names
+    'values',  # resume/group_values.py: the config wins where it has changed
+    'overlaps',  # schedulers/windows.py: which schedule sets which group
+    'replay',  # resume/schedules.py: stock schedulers follow a changed config
+    'freezing',  # runtime/freezing.py: discards the gradients of held tensors
+    'monitor',  # hooks/monitor.py: norms by layer
+    '*',  # any part that is not listed, in the order of adding
+    'clipping',  # runtime/clipping.py
+)
+
+
+class Part:
+    """One behaviour around an update or a resume. Override the methods that you need.
+
+    Attributes:
+        name: Its place in `ORDER`, and its key in a checkpoint. By default the class's name.
+        controller: Set by `Controller.add`.
+    """
+
+    name: str
+    controller: 'Controller'
+
+    def __init_subclass__(cls) -> None:
+        cls.name = getattr(cls, 'name', cls.__name__)
+
+    def on_attach(self) -> None:
+        """The part has been added."""
+
+    def on_detach(self) -> None:
+        """The part has been removed."""
+
+    def on_start(self) -> None:
+        """An iteration is about to begin, and schedulers, groups, state or parts are new."""
+
+    def on_new_group(self, group: dict[str, Any]) -> None:
+        """A script is about to add `group` to the optimizer."""
+
+    def before_update(self) -> None:
+        """The gradients are complete, and neither unscaled nor clipped yet."""
+
+    def before_step(self) -> None:
+        """The gradients are unscaled and clipped, and the optimizer is about to step."""
+
+    def after_update(self) -> None:
+        """The update is over and counted, also if it was skipped. The gradients are still there."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain data, which is saved with the optimizer's state."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what `state_dict` returned; it is empty if the saved run lacked this part."""
+
+    def before_save(self, saved: dict[str, Any]) -> None:
+        """Edit the optimizer's own state on its way out."""
+
+    def before_load(self, saved: dict[str, Any]) -> None:
+        """Edit the optimizer's own state on its way in. Replace its items; change none in place."""
