@@ -3,6 +3,7 @@
 import ast
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import subprocess
@@ -16,7 +17,24 @@ from processes import ROOT, child_env
 import mmoptim_ext
 from mmoptim_ext.registry import register
 
-LAYERS = ['grouping', 'runtime', 'optimizers', 'resume', 'hooks', 'explain', 'cli']
+# Each line may import from the lines before it, and from itself.
+LAYERS = [
+    {'checks', 'logs', 'registry', 'version'},
+    {'kernels', 'compat'},
+    {'checkpoints'},
+    {'grouping'},
+    {'runtime'},
+    {'schedulers', 'optimizers'},
+    {'resume'},
+    {'hooks', 'constructors'},
+    {'explain', 'find_lr'},
+    {'cli'},
+    {'__init__', '__main__', 'examples'},
+]
+SOURCES = {
+    path.relative_to(ROOT).with_suffix('').parts: ast.parse(path.read_text())
+    for path in (ROOT / 'mmoptim_ext').rglob('*.py')
+}
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
 MODULES = [
     module.name
@@ -49,15 +67,67 @@ def test_a_pasted_class_of_the_same_name_is_replaced_with_a_warning():
     )
 
 
-@pytest.mark.parametrize('layer', LAYERS)
-def test_imports_point_one_way(layer):
-    forbidden = {*LAYERS[LAYERS.index(layer) + 1 :], 'examples'}
-    for path in (ROOT / 'mmoptim_ext' / layer).glob('*.py'):
-        imports = [
-            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
-        ]
-        used = {(node.module or '').split('.')[0] for node in imports if node.level == 2}
-        assert not used & forbidden, path
+def imports(module, tree):
+    """Yield the full name of all that a module imports, however it is spelt."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split('.') for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = [*module[: -node.level]] if node.level else []
+            start += node.module.split('.') if node.module else []
+            yield from ([*start, alias.name] for alias in node.names)
+
+
+def level(name):
+    return next((i for i, layer in enumerate(LAYERS) if name in layer), len(LAYERS))
+
+
+def test_imports_point_one_way():
+    assert all(level(module[1]) < len(LAYERS) for module in SOURCES)
+    upward = [
+        ('.'.join(module), '.'.join(name))
+        for module, tree in SOURCES.items()
+        for name in imports(module, tree)
+        if name[0] == 'mmoptim_ext' and module[1] != 'examples'
+        if level([*name, ''][1]) > level(module[1])
+    ]
+    assert not upward
+
+
+def private_names(module, tree):
+    for name in imports(module, tree):
+        yield from name if name[0] != 'mmoptim_ext' else ()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+            'self',
+            'cls',
+            'super()',
+        ):
+            yield node.attr
+        elif isinstance(node, ast.Call) and re.match(r'\w+attr\((?!self,)', ast.unparse(node)):
+            yield from (a.value for a in node.args[1:2] if isinstance(a, ast.Constant))
+
+
+def test_private_names_of_other_packages_stay_in_compat_and_kernels():
+    found = []
+    for module, tree in SOURCES.items():
+        own = {getattr(node, 'name', None) for node in ast.walk(tree)} | {'_make', '_replace'}
+        own |= {
+            node.attr
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) == 'self'
+        }
+        if module[1] not in ('compat', 'kernels'):
+            names = {name for name in private_names(module, tree) if re.match('_[^_]', name)}
+            found += [('.'.join(module), name) for name in names - own]
+        assert ['unittest'] not in [name[:1] for name in imports(module, tree)]
+    assert not found
+
+
+def test_public_classes_document_their_arguments():
+    classes = [getattr(mmoptim_ext, name) for name in mmoptim_ext.__all__]
+    taking = [c for c in classes if inspect.isclass(c) and inspect.isfunction(c.__init__)]
+    assert not [cls for cls in taking if 'Args:' not in cls.__doc__]
 
 
 def test_docstring_examples():

@@ -3,6 +3,11 @@
 from torch import Tensor
 
 
+def is_flat_parameter(param: Tensor, name: str) -> bool:
+    """Has FSDP1 merged several tensors into this one?"""
+    return type(param).__name__ == 'FlatParameter' or name.endswith('_flat_param')
+
+
 def is_flat_view(param: Tensor) -> bool:
     """Is this a view of one of FSDP1's flat tensors?"""
     return hasattr(param, '_fsdp_flattened')

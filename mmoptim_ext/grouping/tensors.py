@@ -10,8 +10,8 @@ import torch.distributed as dist
 from mmengine.model import is_model_wrapper
 from torch import nn
 
-# Children that torch.compile, FSDP and activation checkpointing put around a module.
-TRANSPARENT = ('_orig_mod', '_fsdp_wrapped_module', '_checkpoint_wrapped_module')
+from ..compat.fsdp import is_flat_parameter
+from ..compat.modules import TRANSPARENT, registered_children
 
 
 @dataclass(eq=False)
@@ -69,8 +69,7 @@ def unwrap(module: Any) -> nn.Module:
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Return the unwrapped children; one that is registered twice appears under both names."""
-    # named_children() would drop the second name.
-    registered = getattr(module, '_modules', None) or dict(module.named_children())
+    registered = registered_children(module)
     return [(name, unwrap(child)) for name, child in registered.items() if child is not None]
 
 
@@ -127,7 +126,7 @@ def _shape(param: nn.Parameter) -> tuple[int, ...]:
 
 def hidden_shape(tensor: TensorInfo) -> str | None:
     """Say why a tensor's true shape cannot be had, if it cannot."""
-    if type(tensor.param).__name__ == 'FlatParameter' or tensor.name.endswith('_flat_param'):
+    if is_flat_parameter(tensor.param, tensor.name):
         return 'FSDP has merged several tensors into it; wrap the model with use_orig_params=True'
     if isinstance(tensor.param, nn.UninitializedParameter):
         return 'its lazy module has not run yet; call the model once before building the optimizer'

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..checks import ConfigError, some
+from ..compat.modules import TRANSPARENT
 from ..grouping.groups import KERNEL_KEYS
 from ..grouping.plan import Plan
-from ..grouping.tensors import TRANSPARENT
 from ..logs import warn
 from ..optimizers.arguments import signature_defaults
 from ..optimizers.zero import ZeroShardedOptimizer

@@ -10,7 +10,7 @@ from ..grouping.groups import FACTOR_KEYS, LABEL_KEYS
 from ..logs import log
 from ..runtime.part import Part
 from .by_name import StateByName
-from .rule import FIXED_KEYS, SavedGroup, Values, fit, is_scheduler_key, start_value
+from .rule import FIXED_KEYS, SavedGroup, Values, fit, is_scheduler_key, plain
 
 # Stock schedulers save lists with a value for each group, and zip them with the present groups.
 _START_LISTS = ('base_values', 'base_lrs')
@@ -19,6 +19,13 @@ _OTHER_LISTS = ('min_values', 'min_lrs', 'max_lrs', 'base_momentums', 'max_momen
 
 def _settings(group: Values) -> dict[str, Any]:
     return copy.deepcopy({key: value for key, value in group.items() if key not in FIXED_KEYS})
+
+
+def _start_value(group: Values, key: str) -> Any:
+    """Return a setting as it was before any scheduler moved it."""
+    if key == 'betas' and 'initial_momentum' in group:
+        return group['initial_momentum'], group[key][1]
+    return group.get(f'initial_{key}', group[key])
 
 
 class GroupValues(Part):
@@ -112,7 +119,7 @@ class GroupValues(Part):
             if key in defaults and key in self.controller.optimizer.defaults and key not in written:
                 then[key] = defaults[key]
             elif key in written or is_scheduler_key(key) or not hasattr(value, '__float__'):
-                then[key] = value
+                then[key] = _start_value(group, key)
         return then
 
     def _report(self, saved: list[SavedGroup]) -> None:
@@ -122,7 +129,8 @@ class GroupValues(Part):
             for name, index in found.items():
                 then = saved[index].configured
                 for key in filter(then.__contains__, keys):
-                    if (before := start_value(then, key)) != (after := start_value(now, key)):
+                    start = f'initial_{key}' if f'initial_{key}' in then.keys() & now else key
+                    if (before := plain(then[start])) != (after := plain(now.get(start))):
                         changes[f'{key} {before} -> {after}'].append(name)
         if changes:
             lines = [f'  {change}: {some(names)}' for change, names in changes.items()]

@@ -35,13 +35,6 @@ def plain(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def start_value(configured: Values, key: str) -> Any:
-    """Return a setting as it is before any scheduler moves it."""
-    if key == 'betas' and 'initial_momentum' in configured:
-        return configured['initial_momentum'], configured[key][1]
-    return plain(configured.get(f'initial_{key}', configured.get(key, _ABSENT)))
-
-
 def fit(group: dict[str, Any], now: Values, sources: Sequence[SavedGroup]) -> None:
     """Put the progress of `sources[0]` into a group, whose config is `now`.
 

@@ -156,3 +156,13 @@ def test_a_dumped_config_keeps_no_trust_and_runs_on_one_process(tmp_path):
     assert main(['train', path, '--trust-checkpoint']) == 0
     assert 'trust=' not in (tmp_path / 'run/c.py').read_text()
     assert main(['train', path, '--launcher', 'pytorch']) == 2
+
+
+def test_a_path_in_the_home_folder_keeps_the_seed(tmp_path, monkeypatch):
+    monkeypatch.setenv('HOME', str(tmp_path))
+    path = write_config(tmp_path / 'c.py', randomness=dict(seed=None))
+    assert main(['train', path]) == 0
+    assert (
+        main(['train', path, '--resume', '~/run/epoch_2.pth', '--work-dir', f'{tmp_path}/b']) == 0
+    )
+    assert_same_weights(tmp_path / 'b/epoch_4.pth', tmp_path / 'run/epoch_4.pth')

@@ -1,3 +1,4 @@
+import gc
 import math
 import random
 
@@ -331,3 +332,33 @@ def test_the_iteration_loops_end_of_one_epoch_is_refused(tmp_path, scheduler):
         train(tmp_path, param_scheduler=scheduler, **by_iteration(12))
     train(tmp_path, param_scheduler=scheduler | dict(end=2), **by_iteration(12))
     train(tmp_path, param_scheduler=scheduler | dict(end=1))  # the epoch loop means what it says
+
+
+def test_a_schedule_does_not_depend_on_the_garbage_collector():
+    def rates(freeze):
+        wrapper = build(None, 'MAR', dict(type='SGD', lr=1), **HEAD_GROUP)
+        schedulers = [WarmupAnnealingLR(wrapper, curve='constant', groups='head', end=3)]
+        schedulers.append(MultiStepLR(wrapper, milestones=[1], gamma=0.5, begin=3))
+        freeze()
+        schedulers.append(WarmupAnnealingLR(wrapper, curve='linear', end_ratio=0.25, end=3))
+        values = []
+        for _ in range(6):
+            values.append({g.get('group_name'): g['lr'] for g in wrapper.param_groups})
+            for scheduler in schedulers:
+                scheduler.step()
+        return [step['head'] for step in values], [step[None] for step in values]
+
+    expected = [1, 1, 1, 1, 0.5, 0.5], [1, 0.75, 0.5, 0.25, 0.125, 0.125]
+    try:
+        assert rates(lambda: None) == rates(gc.freeze) == expected
+    finally:
+        gc.unfreeze()
+
+
+def test_a_scheduler_may_be_replaced():
+    optimizer = plain().optimizer
+    scheduler = WarmupAnnealingLR(optimizer, end=2)
+    scheduler.step()
+    scheduler = WarmupAnnealingLR(optimizer, curve='linear', end=4)
+    assert trace(optimizer, [scheduler], 3) == [1, 0.75, 0.5]
+    assert scheduler.get_last_lr() == [0.25]
