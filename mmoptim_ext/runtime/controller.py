@@ -87,7 +87,7 @@ class Controller:
 
     def _original(self, target: Any, name: str) -> Callable:
         hidden = self._on_optimizer if target is self.optimizer else self._on_wrapper
-        return hidden[name] or getattr(type(target), name).__get__(target)
+        return hidden[name] or functools.partial(getattr(type(target), name), target)
 
     def detach(self) -> None:
         """Leave the optimizer and the wrapper as they were found."""
