@@ -9,19 +9,17 @@ from typing import Any
 import torch
 from mmengine.registry import OPTIMIZERS
 from torch import Tensor
-from torch.optim import Optimizer
 
-from ..checks import ConfigError, flag, number
+from ..checks import flag, number
 from ..kernels.layouts import PLAIN_TYPES, snapshot
 from ..registry import register
 from . import lamb_update, shards
+from .base import Float32StateOptimizer, checked_adam_options
 from .lamb_update import Scratch, Settings, Slot
-
-_MOMENTS = ('exp_avg', 'exp_avg_sq')
 
 
 @register(OPTIMIZERS)
-class FastLamb(Optimizer):
+class FastLamb(Float32StateOptimizer):
     """LAMB, with no gradient clipping of its own.
 
         u = m^ / (sqrt(v^) + eps) + weight_decay * w
@@ -44,6 +42,8 @@ class FastLamb(Optimizer):
     >>> weight.data
     tensor([2.5000, 4.0000])
     """
+
+    float32_state = ('exp_avg', 'exp_avg_sq')
 
     def __init__(
         self,
@@ -89,25 +89,6 @@ class FastLamb(Optimizer):
             for param in group['params']:
                 if saved := self.state.get(param):
                     saved['step'] = int(saved.get('step', shared_step))
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as torch does, but without rounding the moments to the dtype of the weights."""
-        final: dict[str, Any] = {}
-
-        def restore_moments(_: Optimizer) -> None:
-            for group, saved_group in zip(self.param_groups, final['param_groups']):
-                for param, index in zip(group['params'], saved_group['params']):
-                    saved = final['state'].get(index, {})
-                    for key in saved.keys() & _MOMENTS:
-                        moment = saved[key].to(param.device, _moment_dtype(param), copy=True)
-                        self.state[param][key] = moment
-
-        # Other pre-hooks may reorder the state, so ours has to be the last.
-        with (
-            self.register_load_state_dict_pre_hook(lambda _, loaded: final.update(loaded)),
-            self.register_load_state_dict_post_hook(restore_moments, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -169,22 +150,9 @@ class FastLamb(Optimizer):
 
     def _slot(self, param: Tensor) -> tuple[Tensor, ...]:
         """Start or check the state of `param`, and return this process's part of its tensors."""
-        grad: Any = param.grad
-        if grad.layout is not torch.strided or param.is_complex():
-            raise ConfigError('FastLamb supports neither sparse gradients nor complex weights.')
-        state, dtype = self.state[param], _moment_dtype(param)
-        if not state:
-            state.update({key: torch.zeros_like(param, dtype=dtype) for key in _MOMENTS}, step=0)
-        for key in _MOMENTS:
-            if state[key].shape != param.shape:
-                raise ConfigError(
-                    f'{key} has shape {tuple(state[key].shape)} and its parameter '
-                    f'{tuple(param.shape)}: the optimizer state is from another model.'
-                )
-            if state[key].dtype is not dtype or state[key].device != param.device:  # it has moved
-                state[key] = state[key].to(param.device, dtype)
-
-        slot: tuple[Tensor, ...] = (param, grad, state['exp_avg'], state['exp_avg_sq'])
+        state = self._ready_state(param)
+        state.setdefault('step', 0)
+        slot: tuple[Any, ...] = (param, param.grad, state['exp_avg'], state['exp_avg_sq'])
         if type(param) not in PLAIN_TYPES:
             slot = tuple(shards.local(tensor, param) for tensor in slot)
         if not slot[0].is_contiguous():  # in memory order, channels-last is contiguous too
@@ -214,10 +182,6 @@ def _count_step(state: dict[str, Any], group: dict[str, Any]) -> float:
     return step if group['bias_correction'] else math.inf
 
 
-def _moment_dtype(param: Tensor) -> torch.dtype:
-    return torch.float64 if param.dtype is torch.float64 else torch.float32
-
-
 def _options(group: dict[str, Any]) -> tuple[float, float, float, float, float | None, bool]:
     """Return the fields of `Settings` that a group decides."""
     (beta1, beta2), decay = group['betas'], group['weight_decay']
@@ -227,12 +191,9 @@ def _options(group: dict[str, Any]) -> tuple[float, float, float, float, float |
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     """Return FastLamb's own options from `options`, or say which is wrong."""
-    betas, cap = options['betas'], options['max_weight_norm']
-    if not isinstance(betas, list | tuple) or len(betas) != 2 or 1 in betas:
-        raise ConfigError(f'betas must be two numbers in [0, 1), not {betas!r}.')
+    cap = options['max_weight_norm']
     return {
-        **{key: number(key, options[key]) for key in ('lr', 'eps', 'weight_decay')},
+        **checked_adam_options(options),
         **{key: flag(key, options[key]) for key in ('bias_correction', 'always_adapt')},
-        'betas': tuple(number('betas', beta, at_most=1) for beta in betas),
         'max_weight_norm': None if cap is None else number('max_weight_norm', cap, positive=True),
     }
