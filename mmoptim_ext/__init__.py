@@ -18,6 +18,7 @@ from .hooks.monitor import OptimMonitorHook
 from .hooks.resume import SafeResumeHook
 from .hooks.zero import ZeroCheckpointHook
 from .optimizers.lamb import FastLamb
+from .optimizers.muon import FastMuon
 from .optimizers.zero import ZeroShardedOptimizer
 from .runtime.autocast import AutocastOptimWrapper
 from .runtime.kernel import speed_up
@@ -32,6 +33,7 @@ __all__ = [
     'DCNOptimWrapperConstructor',
     'Effect',
     'FastLamb',
+    'FastMuon',
     'GroupedOptimWrapperConstructor',
     'LayerDecayOptimWrapperConstructor',
     'LayerMap',

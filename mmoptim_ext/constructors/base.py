@@ -130,7 +130,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
     def _plan_by_rules(self, model: nn.Module) -> Plan:
         spec = OptimizerSpec(self.optimizer_cfg)
         base = Base(self.base_lr, self.base_wd, spec.defaults | spec.arguments)
-        defaults, paramwise = self.default_rules(), self._paramwise(spec)
+        defaults, paramwise = [*spec.default_rules(), *self.default_rules()], self._paramwise(spec)
         plan = make_plan(model, [*defaults, *paramwise.rules], base)
         if defaults or paramwise.cfg.keys() - {'strict', 'bypass_duplicate'}:
             require_true_shapes(plan)

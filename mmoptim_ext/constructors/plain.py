@@ -20,19 +20,23 @@ def param_groups(
     lr: float,
     weight_decay: float = 0.0,
     constructor: Any = GroupedOptimWrapperConstructor,
+    *,
+    optimizer: str | type | None = None,
     **paramwise_cfg: Any,
 ) -> list[dict[str, Any]]:
     """Return the groups that `constructor` (a class or its name) would give an optimizer.
 
     The model is not changed: a tensor with `freeze=True` is only left out.
 
+    Name the `optimizer` if it brings rules of its own, as FastMuon does.
+
     >>> groups = param_groups(nn.Linear(2, 2), 1e-3, 0.05, 'MAROptimWrapperConstructor')
     >>> [(group['param_names'], group['weight_decay']) for group in groups]
     [(['bias'], 0.0), (['weight'], 0.05)]
     """
-    optimizer = {'type': _any_optimizer, 'lr': lr, 'weight_decay': weight_decay}
+    cfg = {'type': optimizer or _any_optimizer, 'lr': lr, 'weight_decay': weight_decay}
     cls = lookup(OPTIM_WRAPPER_CONSTRUCTORS, constructor)
-    plan = cls({'optimizer': optimizer}, paramwise_cfg).plan(model)
+    plan = cls({'optimizer': cfg}, paramwise_cfg).plan(model)
     if any(entry.freeze_until or entry.freeze_stats for entry in plan.entries):
         raise ConfigError(
             'freeze_until and freeze_stats act during training, so groups alone cannot carry '

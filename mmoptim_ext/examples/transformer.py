@@ -10,9 +10,9 @@ PIXELS = PATCH**2  # in one patch
 TOKENS = (8 // PATCH) ** 2  # in one digit
 
 
-def to_patches(images: Tensor) -> Tensor:
+def to_patches(images: Tensor, patch: int = PATCH) -> Tensor:
     """(batch, 1, 8, 8) in [0, 1] -> (batch, TOKENS, PIXELS) in [-1, 1]."""
-    return F.pixel_unshuffle(2 * images - 1, PATCH).flatten(2).transpose(1, 2)
+    return F.pixel_unshuffle(2 * images - 1, patch).flatten(2).transpose(1, 2)
 
 
 def to_images(patches: Tensor) -> Tensor:

@@ -8,17 +8,17 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from .data import per_sample
-from .transformer import PIXELS, TOKENS, blocks, layer_norm, learned, to_patches
+from .transformer import PATCH, PIXELS, TOKENS, blocks, layer_norm, learned, to_patches
 
 
 @MODELS.register_module()
 class ExampleViT(nn.Module):
     """Says nothing about its layers, so layer decay has to read them from the structure."""
 
-    def __init__(self, width: int = 64, depth: int = 4) -> None:
+    def __init__(self, width: int = 64, depth: int = 4, patch: int = PATCH) -> None:
         super().__init__()
-        self.width = width
-        self.patch_embed = nn.Linear(PIXELS, width)
+        self.width, self.patch = width, patch  # an image is 4 x 4 patches
+        self.patch_embed = nn.Linear(patch**2, width)
         self.pos_embed = learned(1, TOKENS, width, std=0.5)
         self.blocks = blocks(width, depth)
         self.norm = layer_norm(width)
@@ -27,7 +27,7 @@ class ExampleViT(nn.Module):
         return self.norm(self.blocks(tokens + self.pos_embed))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.encode(self.patch_embed(to_patches(images))).mean(1)
+        return self.encode(self.patch_embed(to_patches(images, self.patch))).mean(1)
 
 
 @MODELS.register_module()

@@ -10,6 +10,7 @@ from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import OPTIMIZERS
 
 from ..checks import ConfigError, number, unknown
+from ..grouping.effects import Rule
 from ..registry import lookup
 
 
@@ -48,10 +49,21 @@ class OptimizerSpec:
             self.defaults |= inner_defaults
         #: None where the signature cannot tell.
         self.option_names = None if is_open else frozenset(self.defaults)
+        self.stepper = inner or self.cls  # the class that makes the updates
         for key in self.arguments.keys() - self.defaults.keys() if not is_open else ():
             raise unknown(f'{(inner or self.cls).__name__} argument', key, self.defaults)
 
+    def default_rules(self) -> list[Rule]:
+        """Return the rules that the class brings in a static `default_rules(arguments)`."""
+        return getattr(self.stepper, 'default_rules', lambda _: [])(self.arguments)
+
     def build(self, groups: list[dict[str, Any]], **overrides: Any) -> Any:
+        is_torchs_muon = self.stepper is getattr(torch.optim, 'Muon', None)
+        if is_torchs_muon and any(p.ndim != 2 for group in groups for p in group['params']):
+            raise ConfigError(
+                "torch's Muon takes only matrices, and this model has other tensors too. "
+                "type='FastMuon' gives Muon to the hidden matrices and AdamW to the rest."
+            )
         first_argument = next(iter(inspect.signature(self.cls).parameters))
         return OPTIMIZERS.build(
             {'type': self.cls, **self.arguments, **overrides, first_argument: groups}

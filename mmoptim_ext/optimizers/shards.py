@@ -1,6 +1,6 @@
 """Where the rest of a tensor is, when FSDP has split it between processes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -56,3 +56,39 @@ def add_up(values: Tensor, groups: tuple[Any, ...]) -> Tensor:
             values = values.to(torch.cuda.current_device())
         dist.all_reduce(values, group=group)
     return values.to(device)
+
+
+def is_flat_piece(param: Tensor) -> bool:
+    """Has FSDP1 or DeepSpeed's ZeRO-3 flattened this tensor?"""
+    return param.ndim == 1 and (is_flat_view(param) or hasattr(param, 'ds_shape'))
+
+
+def layout(param: Any) -> tuple | None:
+    """Return the mesh and the placements of a DTensor; None for a plain tensor."""
+    return (param.device_mesh, param.placements) if hasattr(param, 'placements') else None
+
+
+def ranks(param: Any) -> int:
+    """Return the number of processes that hold a DTensor; 1 for a plain tensor."""
+    return param.device_mesh.size() if layout(param) else 1
+
+
+def map_whole(function: Callable[[Tensor], Tensor], parts: Tensor, like: Any) -> Tensor:
+    """Apply `function` to a batch of tensors, given this process's `parts` of them.
+
+    The tensors are split as `like` is. Each is made whole in one process only.
+    """
+    if not layout(like):
+        return function(parts)
+    from torch.distributed.tensor import DTensor, Shard
+
+    def join(part: Tensor, placements: Any, shape: tuple[int, ...]) -> Any:
+        stride = torch.empty(shape, device='meta').stride()
+        return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+    mesh = like.device_mesh
+    split: Any = torch.stack([join(part, like.placements, like.shape) for part in parts])
+    dealt = [Shard(0)] * mesh.ndim
+    own = split.redistribute(mesh, dealt).to_local()
+    done = join(function(own).contiguous() if len(own) else own, dealt, split.shape)
+    return torch.stack([local(one, like) for one in done.redistribute(mesh, split.placements)])

@@ -80,8 +80,11 @@ def tiny_dinov2(tmp_path_factory, fashion):
         hidden_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=56
     )
     transformers.Dinov2Model(config).save_pretrained(folder)
+    return (f'model.backbone.name={folder}', *small_fashion(fashion))
+
+
+def small_fashion(fashion):
     return (
-        f'model.backbone.name={folder}',
         f'train_dataloader.dataset.data_root={fashion}',
         f'val_dataloader.dataset.data_root={fashion}',
         'train_dataloader.batch_size=8',
@@ -97,6 +100,8 @@ def trained(tmp_path_factory, request):
     def train(name):
         if name not in done:
             options = request.getfixturevalue('tiny_dinov2') if 'dinov2' in name else ()
+            if name == 'fashion_mnist_vit':
+                options = small_fashion(request.getfixturevalue('fashion'))
             if name in STARTS_FROM:
                 options = (f'model.pretrained={checkpoint(train(STARTS_FROM[name]))}',)
             work_dir = tmp_path_factory.mktemp(name)

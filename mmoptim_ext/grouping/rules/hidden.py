@@ -1,0 +1,138 @@
+"""Finds the hidden matrices, which Muon is for, from the structure. No model is named here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..effects import Context, Effect, Rule
+from ..layers.stacks import STEM_WORDS, find_towers
+from ..layers.tree import Node, words
+from ..tensors import TensorInfo, class_names
+
+_OUTPUT_WORDS = {'head', 'classifier', 'cls', 'reg', 'logit', 'logits', 'unembed'}
+
+
+def is_matrix(shape: Sequence[int]) -> bool:
+    """Has it several rows and several columns, taken as (first dimension, everything else)?
+
+    >>> is_matrix((8, 3, 1, 1)), is_matrix((8, 1, 1)), is_matrix((1, 197, 8))
+    (True, False, False)
+    """
+    return len(shape) > 1 and shape[0] > 1 and max(shape[1:]) > 1
+
+
+class HiddenMatrices(Rule):
+    """Sets `use_muon` for every tensor: True for the weights of hidden layers."""
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        layers = _layers(context)
+        ends = {layer.tensor: 'an input layer' for layer in _inputs(layers)}
+        # A decoder's output has the width of the data, so the input layers must not count.
+        inner = [layer for layer in layers if layer.tensor not in ends and layer.takes]
+        ends |= {layer.tensor: 'an output layer' for layer in _outputs(inner)}
+        for tensor in context.tensors:
+            reason = _not_a_layers_matrix(tensor) or ends.get(tensor)
+            options = {'use_muon': reason is None}
+            if is_matrix(tensor.shape) and _is_transposed(tensor.module):
+                options['transposed'] = True
+            yield tensor, Effect(reason=reason or 'a hidden matrix', options=options)
+
+
+def _not_a_layers_matrix(tensor: TensorInfo) -> str | None:
+    if tensor.ndim < 2:
+        return 'a flat tensor'
+    if _is_embedding(tensor):
+        return 'an embedding' if len(tensor.names) == 1 else 'an embedding, or tied to one'
+    if not _is_weight(tensor):
+        return 'a token or a table, not the weight of a layer'
+    if tensor.shape[1] == 1 and getattr(tensor.module, 'groups', 1) != 1:
+        return 'a depthwise kernel'
+    return None if is_matrix(tensor.shape) else 'a single row or column'
+
+
+def _is_embedding(tensor: TensorInfo) -> bool:
+    return any(isinstance(chain[-1], nn.Embedding | nn.EmbeddingBag) for chain in tensor.owners)
+
+
+def _is_weight(tensor: TensorInfo) -> bool:
+    """Layers of all makes call it so: `weight`, `in_proj_weight`, `weight_hh_l0`, `lora_A`."""
+    said = words(tensor.name.rpartition('.')[2])
+    is_norm = 'Norm' in type(tensor.module).__name__
+    return bool(said & {'weight', 'lora'}) and not (said & STEM_WORDS or is_norm)
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """A transposed convolution stores (in, out, ...), and so does transformers' Conv1D."""
+    return getattr(module, 'transposed', None) is True or 'Conv1D' in class_names(type(module))
+
+
+@dataclass(eq=False)
+class _Layer:
+    """A weight, with the widths that it takes and gives, and the repeated block that it is in."""
+
+    tensor: TensorInfo
+    takes: int
+    gives: int
+    block: Node | None
+
+
+def _layers(context: Context) -> list[_Layer]:
+    """List layers and embeddings, frozen ones too, in the order of registration."""
+    root = Node(context.model, {name: t.shape for t in context.tensors for name in t.names})
+    blocks = [block for tower in find_towers(root) for block in tower.blocks if block.weights > 1]
+    block_of = {name: block for block in blocks for name in block.names}
+    layers = []
+    for tensor in context.tensors:
+        if tensor.ndim > 1 and _is_weight(tensor):
+            groups = getattr(tensor.module, 'groups', 1) if tensor.ndim > 2 else 1
+            gives, takes = tensor.shape[0], tensor.shape[1] * groups
+            if _is_embedding(tensor):
+                gives, takes = takes, 0
+            elif _is_transposed(tensor.module):
+                gives, takes = takes, gives
+            elif isinstance(tensor.module, nn.RNNBase | nn.RNNCellBase):  # the rows hold all gates
+                gives = tensor.module.hidden_size
+            layers.append(_Layer(tensor, takes, gives, block_of.get(tensor.name)))
+    return layers
+
+
+def _fits_block(layer: _Layer, layers: list[_Layer], width: int) -> bool:
+    """Is it in a block that both takes and gives `width`, as a residual block does?"""
+    mates = [other for other in layers if layer.block and other.block is layer.block]
+    return any(m.takes == width for m in mates) and any(m.gives == width for m in mates)
+
+
+def _inputs(layers: list[_Layer]) -> Iterator[_Layer]:
+    """Yield the layers that take a width which no earlier layer gives."""
+    given: set[int] = set()
+    for layer in layers:
+        if layer.block:
+            if not given and not _fits_block(layer, layers, layer.takes):
+                yield layer
+        elif layer.takes not in given:
+            # Between layers, features may be flattened or joined.
+            is_derived = any(layer.takes % w == 0 or layer.takes - w in given for w in given - {1})
+            if not is_derived or words(layer.tensor.name) & STEM_WORDS:
+                yield layer
+        given.add(layer.gives)
+
+
+def _outputs(layers: list[_Layer]) -> list[_Layer]:
+    """Return the layers that give a width which no other takes, those named so, and the last."""
+    taken = {layer.takes for layer in layers}
+    found = []
+    for layer, after in zip(layers, [*layers[1:], *layers[-1:]]):
+        is_fused = layer.gives % layer.takes == 0  # queries, keys and values in one, say
+        is_flattened = layer.tensor.ndim > after.tensor.ndim and after.takes % layer.gives == 0
+        is_named = words(layer.tensor.name.rpartition('.')[0].rpartition('.')[2]) & _OUTPUT_WORDS
+        is_named = is_named and not after.takes == layer.gives != layer.takes  # a head's first half
+        is_used = layer.gives in taken or is_fused or is_flattened
+        if not layer.block and (is_named or not is_used):
+            found.append(layer)
+    for last in layers[-1:]:
+        # Some heads register their output layer before the layers that feed it.
+        feeds = any(other.takes == last.gives for other in found)
+        if not (feeds or _fits_block(last, layers, last.gives)):
+            found.append(last)
+    return found
