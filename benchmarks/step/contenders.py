@@ -27,19 +27,19 @@ WORDS = {'AdamW': 7, 'SGD': 5, 'LAMB': 7}
 
 
 @functools.cache
-def timm_lamb() -> Any:
-    """Return timm's Lamb, if timm is installed, without the torchvision that timm imports."""
+def from_timm(name: str) -> Any:
+    """Return an optimizer of timm's, if that is installed, without importing torchvision."""
     spec = importlib.util.find_spec('timm')
     if spec is None or spec.origin is None:
         return None
     package = sys.modules['timm_optim'] = types.ModuleType('timm_optim')
     package.__path__ = [str(Path(spec.origin).parent / 'optim')]
-    return importlib.import_module('timm_optim.lamb').Lamb
+    return getattr(importlib.import_module(f'timm_optim.{name.lower()}'), name)
 
 
 def names(optimizer: str) -> list[str]:
     if optimizer == 'LAMB':
-        return ['timm', 'ours'] if timm_lamb() else ['ours']
+        return ['timm', 'ours'] if from_timm('Lamb') else ['ours']
     return ['stock', 'stock fused', 'merged fused', 'ours']
 
 
@@ -66,7 +66,7 @@ def build(name: str, optimizer: str, model: nn.Module, layer_decay: bool) -> Any
         return wrapper
 
     if name == 'timm':
-        options |= dict(type=timm_lamb(), max_grad_norm=None, always_adapt=True)
+        options |= dict(type=from_timm('Lamb'), max_grad_norm=None, always_adapt=True)
     built = OPTIMIZERS.build(options | {'params': _merged_groups(model, layer_decay)})
     return OptimWrapper(built, clip_grad=cfg['clip_grad'])
 

@@ -30,6 +30,7 @@ def race(
     tasks: Mapping[Any, Callable[[], Any]],
     seconds: float,
     before_each: Callable[[], Any] = lambda: None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[Any, Timing]:
     """Run rounds of all tasks in random order: two to warm up, then 5 or more, for `seconds`."""
     times: dict[Any, list[float]] = {key: [] for key in tasks}
@@ -41,9 +42,9 @@ def race(
         shuffle(order)
         for key in order:
             before_each()
-            start = time.perf_counter()
+            start = clock()
             tasks[key]()
-            times[key].append(1000 * (time.perf_counter() - start))
+            times[key].append(1000 * (clock() - start))
         rounds += 1
     gc.enable()
     quartiles = {key: statistics.quantiles(found[2:], n=4) for key, found in times.items()}
