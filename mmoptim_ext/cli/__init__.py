@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..checks import ConfigError
 from ..version import __version__
-from . import explain, test, train
+from . import explain, find_lr, test, train
 
 __all__ = ['main']
 
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ('train', train, 'train a model'),
         ('test', test, 'evaluate a checkpoint'),
         ('explain', explain, 'show what each tensor gets, and why, without training'),
+        ('find-lr', find_lr, 'suggest an lr, from a short run in which it rises'),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)

@@ -1,0 +1,1 @@
+"""The lr range test (Smith 2017), behind `mmoptim find-lr`."""
