@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # YAML 1.1 wants a dot in a float, so it loads `1e-4` as a string.
@@ -52,6 +52,23 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     return ', '.join(names[:limit]) + rest
 
 
+def printable(text: str, keep: str = '') -> str:
+    r"""Spell out the characters that a terminal would act on.
+
+    >>> print(printable('a\x1b[2J'))
+    a\x1b[2J
+    """
+    return ''.join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def walk(node: Any, path: str = '') -> Iterator[tuple[str, Any]]:
+    """Yield all of some nested config data, each with its key as `--cfg-options` spells it."""
+    yield path, node
+    if isinstance(node, Mapping | list | tuple):
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from walk(child, f'{path}.{key}' if path else str(key))
+
+
 def read_numbers(value: Any) -> Any:
     """Copy nested config data into plain containers, reading `'1e-4'` as a number."""
     if isinstance(value, Mapping):
@@ -63,9 +80,13 @@ def read_numbers(value: Any) -> Any:
     return value
 
 
+def is_quoted_number(value: object) -> bool:
+    return isinstance(value, str) and bool(_DECIMAL.fullmatch(value.strip()))
+
+
 def _unquoted(value: Any) -> Any:
     """Where only a number will do, `'0.05'` is one too."""
-    return float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()) else value
+    return float(value) if is_quoted_number(value) else value
 
 
 def number(key: str, value: Any, *, at_most: float = math.inf, positive: bool = False) -> float:

@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from mmengine.config import Config
 from mmengine.registry import Registry
 
-from .checks import ConfigError, unknown
+from .checks import ConfigError, unknown, walk
 
 __all__ = ['CURVES', 'LAYER_MAPS', 'PARAM_RULES']
 
@@ -16,6 +17,9 @@ _Class = TypeVar('_Class', bound=type)
 PARAM_RULES = Registry('parameter rule', scope='mmoptim_ext')
 LAYER_MAPS = Registry('layer map', scope='mmoptim_ext')
 CURVES = Registry('curve', scope='mmoptim_ext')
+
+#: Each class that `register` has given to MMEngine, and its registry, by name.
+OURS: dict[str, tuple[Registry, type]] = {}
 
 
 def family(registry: Registry) -> Iterator[Registry]:
@@ -33,6 +37,7 @@ def register(registry: Registry) -> Callable[[_Class], _Class]:
     """Register one of our classes with MMEngine, replacing a pasted class of the same name."""
 
     def decorate(cls: _Class) -> _Class:
+        OURS[cls.__name__] = registry, cls
         for scope in family(registry):  # a child scope would shadow the root
             other = scope.module_dict.get(cls.__name__)
             if other is not None and other.__module__ != cls.__module__:
@@ -48,16 +53,45 @@ def register(registry: Registry) -> Callable[[_Class], _Class]:
     return decorate
 
 
-def lookup(registry: Registry, name: Any) -> Any:
-    """Return what `name` stands for under the current scope. A class stands for itself."""
+def full_name(cls: Any) -> str:
+    """Return the name by which a config gets this class and no namesake."""
+    is_ours = cls is OURS.get(cls.__name__, (None, None))[1]
+    return f'{"mmoptim_ext" if is_ours else cls.__module__}.{cls.__name__}'
+
+
+def namesakes(cfg: Config) -> list[str]:
+    """Say which of our names in a config stand for another class, under the current scope."""
+    nodes = [node for _, node in walk(cfg.to_dict()) if isinstance(node, Mapping)]
+    keys = 'type', 'constructor', 'optimizer_type'
+    used = [(node.get(key), node.get('_scope_')) for node in nodes for key in keys]
+    found = {}
+    # A Runner that was built from arguments has an empty config, and may use any name.
+    for name, scope in used if len(cfg) else [(name, None) for name in OURS]:
+        if isinstance(name, str) and name in OURS:
+            registry, ours = OURS[name]
+            if (other := find(registry, name, scope)) is not ours:
+                found[name] = full_name(other)
+    return [
+        f'{name!r} stands for {other}, not for our class of that name. Write '
+        f"'mmoptim_ext.{name}' for ours, or {other!r} to keep that one."
+        for name, other in found.items()
+    ]
+
+
+def find(registry: Registry, name: Any, scope: str | None = None) -> Any:
+    """Return what `name` stands for in a scope, by default the current one; else None."""
     if not isinstance(name, str):
         return name
     if registry.scope == 'mmoptim_ext':  # ours have no children to switch to
-        found = registry.module_dict.get(name)
-    else:
-        with registry.switch_scope_and_registry(None) as scoped:
-            found = scoped.get(name)
-    if found is None:
+        return registry.module_dict.get(name)
+    with registry.switch_scope_and_registry(scope) as scoped:
+        return scoped.get(name)
+
+
+def lookup(registry: Registry, name: Any) -> Any:
+    """Return what `name` stands for under the current scope. A class stands for itself."""
+    found = find(registry, name)
+    if found is None and name is not None:
         raise unknown(registry.name, name, names_in(registry))
     return found
 

@@ -4,9 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ..checks import ConfigError
+from ..checks import ConfigError, printable
 from ..version import __version__
 from . import explain, find_lr, test, train
+from .imports import allowing_namesakes
 
 __all__ = ['main']
 
@@ -30,10 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        return args.run(args)
+        with allowing_namesakes():
+            return args.run(args)
     except ConfigError as error:
         if args.traceback:
             raise
         sys.stdout.flush()
-        print(f'mmoptim {args.command}: error: {error}', file=sys.stderr)
+        print(printable(f'mmoptim {args.command}: error: {error}', keep='\n'), file=sys.stderr)
         return 2

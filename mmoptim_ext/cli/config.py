@@ -16,16 +16,9 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from ..checks import ConfigError, nearest, read_numbers, suggest, unknown
 from ..compat.config_files import read_config
 from ..registry import names_in
+from .imports import import_modules
+from .keys import check_keys
 from .mistakes import as_config_errors, describe
-
-# What runners read. A config may hold any other variable, so only a near miss is a mistake.
-_RUNNER_KEYS = (
-    *(f'{s}_{part}' for s in ('train', 'val', 'test') for part in ('dataloader', 'cfg')),
-    *('val_evaluator', 'test_evaluator', 'optim_wrapper', 'param_scheduler', 'auto_scale_lr'),
-    *('default_hooks', 'custom_hooks', 'custom_imports', 'default_scope', 'data_preprocessor'),
-    *('load_from', 'work_dir', 'log_processor', 'visualizer', 'randomness', 'runner_type'),
-    *('model_wrapper_cfg', 'find_unused_parameters', 'env_cfg', 'log_level', 'strategy'),
-)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,22 +66,6 @@ def _tuples_to_lists(node: Any) -> None:
             _tuples_to_lists(value)
 
 
-def _check_top_level(cfg: Config) -> None:
-    wrapper = cfg.get('optim_wrapper') or {}
-    if cfg.get('paramwise_cfg') and 'optimizer' in wrapper and 'paramwise_cfg' not in wrapper:
-        raise ConfigError("Nothing reads a top-level 'paramwise_cfg'. Put it in optim_wrapper.")
-    if cfg.get('lr_config') and not cfg.get('param_scheduler'):
-        raise ConfigError("Nothing reads 'lr_config', which is MMCV 1's. Use param_scheduler.")
-    for key in cfg:
-        meant = nearest(key, _RUNNER_KEYS, cutoff=0.88) if key not in _RUNNER_KEYS else None
-        # `val_dataloader_2` is a variable of the user's; `param_schedulers` is a slip.
-        if meant and (meant not in key or key == f'{meant}s') and abs(len(key) - len(meant)) < 2:
-            raise ConfigError(
-                f'Nothing reads the config key {key!r}. Did you mean {meant!r}? If it is a '
-                'variable of your own, give it a name that is less alike.'
-            )
-
-
 def _is_constructor(name: Any) -> bool:
     if not isinstance(name, str):
         return isinstance(name, type) and hasattr(name, 'add_params')
@@ -115,12 +92,14 @@ def _spell_constructor(wrapper: Any) -> None:
 def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Config:
     cfg = _read(path)
     with as_config_errors():
-        if path.endswith(('.yaml', '.yml')):
-            cfg.update({key: read_numbers(cfg[key]) for key in cfg})
+        import_modules(cfg)
+        if path.endswith(('.yaml', '.yml')):  # here a quoted '1e-4' can only be a number
+            for key in {'optim_wrapper', 'param_scheduler'}.intersection(cfg):
+                cfg[key] = read_numbers(cfg[key])
         if cfg_options:
             _tuples_to_lists(cfg)
             cfg.merge_from_dict(dict(cfg_options))
-        _check_top_level(cfg)
+        check_keys(cfg)
         if isinstance(cfg.get('optim_wrapper'), Mapping):
             _spell_constructor(cfg.optim_wrapper)
     if 'model' not in cfg:

@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..checks import ConfigError, count
+from ..checks import ConfigError, count, printable
 from .config import add_config_arguments, load_config
+from .keys import unread_keys
 from .mistakes import as_config_errors
 
 
@@ -69,7 +70,7 @@ def _reader_may_leave() -> Iterator[None]:
 def run(args: argparse.Namespace) -> int:
     # Imported here, so that `train` and `test` do not wait for matplotlib.
     from ..explain import diff, page, plot, records, schedule, terminal
-    from ..explain.build import explain
+    from ..explain.build import decayed_tables, explain
 
     if args.iters_per_epoch is not None:
         count('--iters-per-epoch', args.iters_per_epoch, at_least=1)
@@ -79,13 +80,17 @@ def run(args: argparse.Namespace) -> int:
     with _quiet(), as_config_errors():
         cfg = load_config(args.config, args.cfg_options)
         explanation = explain(cfg, str(args.config), args.iters_per_epoch)
+        explanation.warnings += unread_keys(cfg, args.cfg_options or ())
         chosen = explanation.tensors(args.why)
+        if args.plot or args.html:  # before the other config can give a name to another class
+            figure = plot.draw(explanation, schedule.simulate(explanation))
         if args.diff:
             other = explain(load_config(args.diff), args.diff, args.iters_per_epoch)
+            other.warnings += unread_keys(other.cfg)
             differences = diff.compare(explanation, other)
             explanation.warnings += [f'{other.path}: {message}' for message in other.warnings]
-        if args.plot or args.html:
-            figure = plot.draw(explanation, schedule.simulate(explanation))
+        elif args.why is None:
+            explanation.notes += decayed_tables(explanation)
         if args.plot:
             with _writing(args.plot):
                 plot.save(figure, args.plot)
@@ -97,10 +102,11 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             data = records.as_json(explanation, chosen)
             if args.diff:
+                data['constructors'] = [explanation.constructor, other.constructor]
                 data['differences'] = records.differences_as_json(differences)
             print(json.dumps(data, indent=1))
             for note in explanation.notes:
-                print(f'note: {note}', file=sys.stderr)
+                print(f'note: {printable(note)}', file=sys.stderr)
         else:
             console = terminal.open_console()
             if args.diff:

@@ -17,8 +17,11 @@ from ..checks import ConfigError
 from ..hooks.ranges import RangesHook
 from ..hooks.resume import SafeResumeHook
 from ..hooks.zero import ZeroCheckpointHook
+from ..logs import warn
 from ..registry import lookup
+from .advice import SchedulerAdviceHook
 from .config import add_config_arguments, load_config
+from .keys import unread_keys
 from .mistakes import as_config_errors
 
 
@@ -48,6 +51,8 @@ def resume_arguments(cfg: Config, **flags: bool) -> dict[str, Any]:
 
 def runner_config(args: argparse.Namespace) -> Config:
     cfg = load_config(args.config, args.cfg_options)
+    for message in unread_keys(cfg, args.cfg_options or ()):
+        warn(message)
     cfg.work_dir = args.work_dir or cfg.get('work_dir') or f'work_dirs/{Path(args.config).stem}'
     cfg.launcher = args.launcher or cfg.get('launcher') or 'none'
     cfg.env_cfg = cfg.get('env_cfg') or dict(dist_cfg=dict(backend='nccl'))  # Runner's default
@@ -110,7 +115,13 @@ def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
         runner = lookup(RUNNERS, cfg.get('runner_type', 'Runner')).from_cfg(cfg)
         ours = SafeResumeHook, ZeroCheckpointHook
         runner.hooks[:] = [hook for hook in runner.hooks if type(hook) not in ours]
-        for hook in (safe_resume, ZeroCheckpointHook(), RangesHook(), started):
+        for hook in (
+            safe_resume,
+            ZeroCheckpointHook(),
+            RangesHook(),
+            SchedulerAdviceHook(),
+            started,
+        ):
             runner.register_hook(hook)
         yield runner
     if not had_group and dist.is_available() and dist.is_initialized():

@@ -1,21 +1,77 @@
 """`mmoptim test`."""
 
 import argparse
+import inspect
+
+from mmengine.config import Config
+from mmengine.evaluator import DumpResults
+from mmengine.registry import HOOKS, DefaultScope
 
 from ..checks import ConfigError
+from ..registry import lookup
 from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config
+
+# Flags of OpenMMLab's test scripts that need the package's own code.
+_PACKAGE_FLAGS = ('--show', '--wait-time', '--interval', '--out-item', '--dump', '--format-only')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_runner_arguments(parser)
-    parser.add_argument('checkpoint', help='the weights to evaluate')
+    add = parser.add_argument
+    add('checkpoint', help='the weights to evaluate')
+    add('--out', metavar='FILE', help='save the predictions as a .pkl')
+    add('--show-dir', metavar='DIR', help="draw the predictions, with the config's own hook")
+    add('--tta', action='store_true', help="augment by the config's tta_model and tta_pipeline")
+    for flag in _PACKAGE_FLAGS:
+        add(flag, dest=flag, nargs='?', const=True, help=argparse.SUPPRESS)
+
+
+def _not_served(cfg: Config, reason: str) -> ConfigError:
+    package = cfg.get('default_scope') or 'PACKAGE'
+    return ConfigError(f"{reason}. Use the package's own tools/test.py, or `mim test {package}`.")
+
+
+def _augment(cfg: Config) -> None:
+    if not (cfg.get('tta_model') and cfg.get('tta_pipeline')):
+        raise _not_served(cfg, '--tta needs tta_model and tta_pipeline in the config')
+    dataset = cfg.test_dataloader.dataset
+    while 'dataset' in dataset:
+        dataset = dataset.dataset
+    if 'datasets' in dataset:
+        raise _not_served(cfg, '--tta cannot choose among several data sets')
+    dataset.pipeline = cfg.tta_pipeline
+    cfg.tta_model.module = cfg.model
+    cfg.model = cfg.tta_model
+
+
+def _draw_into(cfg: Config, folder: str) -> None:
+    """Each package has a visualization hook, with its own words for a switch and a folder."""
+    hook = (cfg.get('default_hooks') or {}).get('visualization') or {}
+    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')):
+        takes = inspect.signature(lookup(HOOKS, hook['type'])).parameters.keys() if hook else set()
+    if not (switches := takes & {'draw', 'enable'}):
+        raise _not_served(cfg, '--show-dir needs a default_hooks.visualization to switch on')
+    folders = takes & {'test_out_dir', 'out_dir'}
+    hook.update(dict.fromkeys(switches, True), **dict.fromkeys(folders, folder))
+    if not folders:
+        cfg.merge_from_dict({'visualizer.save_dir': folder})
 
 
 def run(args: argparse.Namespace) -> int:
     cfg = runner_config(args)
+    for flag in filter(vars(args).get, _PACKAGE_FLAGS):
+        raise _not_served(cfg, f'MMEngine alone cannot serve {flag}')
     if not cfg.get('test_dataloader'):
         raise ConfigError(f"{args.config} has no 'test_dataloader', which testing needs.")
+    if args.out and not args.out.endswith(('.pkl', '.pickle')):
+        raise _not_served(cfg, '--out writes only a .pkl or .pickle file')
+    if args.tta:
+        _augment(cfg)
+    if args.show_dir:
+        _draw_into(cfg, args.show_dir)
     cfg.load_from, cfg.resume = args.checkpoint, False
     with open_runner(cfg, resume_arguments(cfg, trust=args.trust_checkpoint)) as runner:
+        if args.out:
+            runner.test_evaluator.metrics.append(DumpResults(args.out))
         runner.test()
     return 0

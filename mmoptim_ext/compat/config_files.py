@@ -1,8 +1,23 @@
-"""Reads configs through MMEngine, which takes no encoding (read in 0.10.7)."""
+"""Reads configs through MMEngine, which takes no encoding or YAML loader (read in 0.10.7)."""
 
+import re
 from typing import IO
 
+import yaml
 from mmengine.config import Config, config
+from mmengine.fileio import load
+
+
+class _Loader(yaml.Loader):
+    """Reads a bare `1e-4` as a number, as YAML 1.2 does."""
+
+
+_SCIENTIFIC = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+$')
+_Loader.add_implicit_resolver('tag:yaml.org,2002:float', _SCIENTIFIC, None)
+
+
+def _load(path: str) -> object:
+    return load(path) if path.endswith('.json') else load(path, Loader=_Loader)
 
 
 def _open(path: str, mode: str = 'r', encoding: str | None = None) -> IO:
@@ -10,9 +25,14 @@ def _open(path: str, mode: str = 'r', encoding: str | None = None) -> IO:
 
 
 def read_config(path: str) -> Config:
-    """`Config.fromfile`, for a config and bases that may start with a byte-order mark."""
-    config.open = _open
+    """Read a config and its bases, past any byte-order mark. `custom_imports` is not acted on."""
+    config.open, config.load = _open, _load
     try:
-        return Config.fromfile(path)
+        return Config.fromfile(path, import_custom_modules=False)
     finally:
         del config.open
+        config.load = load
+
+
+def is_lazy_import(cfg: Config) -> bool:
+    return bool(cfg._imported_names)

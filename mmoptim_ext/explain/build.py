@@ -1,29 +1,34 @@
 """Builds a config's model and optimizer, and reads the plan off them."""
 
-import contextlib
 import copy
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from mmengine.config import Config
+from mmengine.config import Config, ConfigDict
 from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS, DefaultScope
 from torch import nn
 
-from ..checks import ConfigError, some
+from ..checks import ConfigError, some, walk
 from ..compat.wrappers import accumulation
 from ..constructors.base import GroupedOptimWrapperConstructor
 from ..grouping.adopt import plan_from_groups
 from ..grouping.effects import Effect
 from ..grouping.plan import Base, Plan, make_entry
 from ..grouping.tensors import TensorInfo, list_tensors
-from ..registry import lookup
+from ..registry import OURS, full_name, lookup, namesakes
 from ..runtime.wrappers import named_wrappers, real_groups
 from . import schedule
 from .explanation import Explanation, Part
+from .fold import fold
 from .foreign import WatchedKeys, add_reasons
-from .meta import no_weights, wants_weights
+from .meta import wants_weights, without_weights
 from .stand_ins import for_cpu
+
+_TABLE_OR_TOKEN = re.compile(
+    r'pos(ition|itional)?_emb|rel(ative)?_pos|class_embedding|(cls|mask|dist|reg|register)_token'
+)
 
 
 def _build_model(cfg: Config) -> nn.Module:
@@ -80,8 +85,7 @@ def _add_the_rest(parts: list[Part], tensors: list[TensorInfo], author: str) -> 
 
 
 def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Part], list[str]]:
-    with no_weights() if on_meta else contextlib.nullcontext():
-        model = _build_model(cfg)
+    model = without_weights(lambda: _build_model(cfg)) if on_meta else _build_model(cfg)
     wrapper_cfg = for_cpu(copy.deepcopy(cfg.optim_wrapper))
     cls = lookup(
         OPTIM_WRAPPER_CONSTRUCTORS, wrapper_cfg.pop('constructor', 'DefaultOptimWrapperConstructor')
@@ -90,7 +94,7 @@ def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Part], list[str]]:
     watched = WatchedKeys(paramwise_cfg if isinstance(paramwise_cfg, Mapping) else {})
     is_ours = isinstance(cls, type) and issubclass(cls, GroupedOptimWrapperConstructor)
     constructor = cls(
-        optim_wrapper_cfg=wrapper_cfg,
+        optim_wrapper_cfg=copy.deepcopy(wrapper_cfg),
         paramwise_cfg=watched if watched and not is_ours else paramwise_cfg,
     )
     watched.forget_checks(constructor)
@@ -101,14 +105,27 @@ def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Part], list[str]]:
     if is_ours:  # undo `freeze=True`, so that the rule is given as the reason
         for tensor, flag in zip(tensors, flags):
             tensor.param.requires_grad_(flag)
-    model.train()  # many backbones act on `frozen_stages` only now
+
+    def build_again(changes: Mapping[str, Any]) -> Any:
+        changed = ConfigDict({**paramwise_cfg, **changes})
+        arguments = dict(optim_wrapper_cfg=wrapper_cfg, paramwise_cfg=changed)
+        return cls(**copy.deepcopy(arguments))(model)
 
     parts = [_read_part(name, wrapper, tensors, author) for name, wrapper in wrappers.items()]
     warnings = [message for part in parts for message in part.plan.warnings]
     adopted = [part for part in parts if not hasattr(wrappers[part.name], 'plan')]
     if adopted:
-        warnings += add_reasons(adopted, model, WatchedKeys({}) if is_ours else watched, author)
-    return author, parts, warnings + _add_the_rest(parts, tensors, author)
+        keys = WatchedKeys({}) if is_ours else watched
+        warnings += add_reasons(adopted, model, keys, build_again, author)
+    model.train()  # many backbones act on `frozen_stages` only now
+    return full_name(cls), parts, warnings + _add_the_rest(parts, tensors, author)
+
+
+def _pin_names(cfg: Config) -> None:
+    """The schedule is run later, when the other config of a diff may have brought a namesake."""
+    for _, node in walk([cfg.get(k) for k in ('param_scheduler', 'default_hooks', 'custom_hooks')]):
+        if isinstance(node, dict) and (name := node.get('type')) in OURS:
+            node['type'] = lookup(OURS[name][0], name)
 
 
 def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Explanation:
@@ -124,12 +141,19 @@ def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Expla
                 raise
             author, parts, warnings = _read(cfg, on_meta=False)
             notes.append('The model does not build on the meta device, so it was given weights.')
-    auto_scale = cfg.get('auto_scale_lr') or {}
-    if auto_scale.get('enable'):
+        explanation = Explanation(path, cfg, author, parts, iters_per_epoch, warnings, notes)
+        explanation.warnings += [*schedule.faults(explanation), *namesakes(cfg)]
+        _pin_names(cfg)
+    if base_size := explanation.auto_scale_lr:
         notes.append(
             'auto_scale_lr is on: training multiplies each lr shown here by the total batch size '
-            f'over {auto_scale.get("base_batch_size")}.'
+            f'over {base_size}.'
         )
-    explanation = Explanation(path, cfg, author, parts, iters_per_epoch, warnings, notes)
-    explanation.warnings += schedule.faults(explanation)
     return explanation
+
+
+def decayed_tables(explanation: Explanation) -> list[str]:
+    """Return a note on position tables and tokens with weight decay: many recipes spare them."""
+    decayed = [e.name for _, e in explanation.tensors() if e.weight_decay and not e.frozen]
+    tables = some(fold(filter(_TABLE_OR_TOKEN.search, decayed)))
+    return [f'These position tables or tokens get weight decay: {tables}.'] if tables else []

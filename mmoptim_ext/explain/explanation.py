@@ -47,7 +47,10 @@ class Part:
 
 @dataclass
 class Explanation:
-    """Warnings are about mistakes in the config. Notes are about the explanation itself."""
+    """Warnings are about mistakes in the config. Notes are only worth knowing.
+
+    `constructor` is the class that ran, with its module.
+    """
 
     path: str
     cfg: Config
@@ -56,6 +59,12 @@ class Explanation:
     iters_per_epoch: int | None
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def auto_scale_lr(self) -> int | None:
+        """The base batch size, if the Runner will scale the lr."""
+        scaling = self.cfg.get('auto_scale_lr') or {}
+        return scaling.get('base_batch_size') if scaling.get('enable') else None
 
     def tensors(self, pattern: str | None = None) -> list[tuple[Part, Entry]]:
         """Return all tensors, or those that `pattern` matches as in a rule, else as text."""

@@ -2,18 +2,25 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from mmengine.config import ConfigDict
+from mmengine.optim import BaseOptimWrapper
 from torch import nn
 
 from ..checks import ConfigError, suggest
 from ..grouping.adopt import WatchedKeys
 from ..grouping.effects import Context, Effect, Source
+from ..grouping.groups import NAME_KEYS
 from ..grouping.paramwise import PARAMWISE_KEYS
 from ..grouping.plan import Base, Entry, make_entry
 from ..grouping.rules.stock import STOCK_KEYS, StockRule
+from ..runtime.wrappers import named_wrappers, real_groups
 from .explanation import Part
+
+#: Runs the constructor again, with some keys of its `paramwise_cfg` changed.
+Build = Callable[[Mapping[str, Any]], BaseOptimWrapper]
 
 
 def _ignored(cfg: WatchedKeys, author: str) -> Iterator[str]:
@@ -30,19 +37,60 @@ def _agree(a: Any, b: Any) -> bool:
     return a is b if a is None or b is None else math.isclose(a, b, rel_tol=1e-9)
 
 
-def _reasons(entry: Entry, stock: list[Effect], base: Base, author: str) -> list[Effect]:
-    """Credit MMEngine's keys with the values that they predict, and the author with the rest."""
-    predicted = make_entry(entry.tensor, stock, base, frozen=False)
+def _nudged(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return ConfigDict({key: _nudged(item) for key, item in value.items()})
+    return value * 2 + 0.5 if type(value) in (int, float) else value
+
+
+def _settings(wrappers: BaseOptimWrapper) -> dict[tuple[int, str], str]:
+    return {
+        (id(param), name): repr(group[name])
+        for wrapper in named_wrappers(wrappers).values()
+        for group in real_groups(wrapper)
+        for name in group.keys() - NAME_KEYS
+        for param in group['params']
+    }
+
+
+def _probe(cfg: Mapping[str, Any], build: Build) -> dict[str, set[tuple[int, str]]]:
+    """For each key, return the tensors' ids and settings that change when its numbers do."""
+    before, moved = _settings(build({})) if cfg else {}, {}
+    for key, value in cfg.items():
+        after = {}
+        with contextlib.suppress(Exception):  # to refuse the new value is to heed the key
+            after = _settings(build({key: _nudged(value)}))
+        moved[key] = {setting for setting in before if before[setting] != after.get(setting)}
+    return moved
+
+
+def _reasons(
+    entry: Entry, stock: list[Effect], moved: dict, base: Base, author: str
+) -> list[Effect]:
+    """Credit a key with a value that it both moves and predicts, and the author with the rest."""
+
+    def moves(effect: Effect, setting: str) -> bool:
+        return (id(entry.tensor.param), setting) in moved[effect.source.key]
+
+    credits = [{o: v for o, v in e.options.items() if moves(e, o)} for e in stock]
+    credits = [{'options': options} if options else {} for options in credits]
     own: dict[str, Any] = {}
     for value, factor in (('lr', 'lr_mult'), ('weight_decay', 'decay_mult')):
+        causes = [effect for effect in stock if moves(effect, value)]
         actual, start = getattr(entry, value), getattr(base, value)
-        if not _agree(actual, getattr(predicted, value)):
-            stock = [e for e in stock if getattr(e, factor) == 1 and getattr(e, value) is None]
+        if not _agree(actual, getattr(make_entry(entry.tensor, causes, base, False), value)):
             own |= {factor: actual / float(start)} if start else {value: actual}
-    return [*stock, Effect(reason=f'set by {author}', **own)] if own else stock
+            continue
+        for effect, credit in zip(stock, credits):
+            if effect in causes:
+                credit |= {key: getattr(effect, key) for key in (value, factor)}
+    found = [Effect(reason=e.reason, source=e.source, **c) for e, c in zip(stock, credits) if c]
+    return [*found, Effect(reason=f'set by {author}', **own)] if own else found
 
 
-def add_reasons(parts: list[Part], model: nn.Module, cfg: WatchedKeys, author: str) -> list[str]:
+def add_reasons(
+    parts: list[Part], model: nn.Module, cfg: WatchedKeys, build: Build, author: str
+) -> list[str]:
     """Replace the effects of adopted entries by what is known of their cause. Return warnings."""
     context = Context(model)
     by_param: dict[int, list[Effect]] = {}
@@ -51,13 +99,19 @@ def add_reasons(parts: list[Part], model: nn.Module, cfg: WatchedKeys, author: s
         option_names = {name for part in parts for name in part.defaults}
         for tensor, effect in StockRule(used, option_names).effects(context):
             by_param.setdefault(id(tensor.param), []).append(effect)
+    keys = {effect.source.key for effects in by_param.values() for effect in effects}
+    moved = _probe({key: value for key, value in used.items() if key in keys}, build)
     matched: dict[Source, None] = {}
     credited: set[Source] = set()
     for part in parts:
+        base = part.plan.base
         for entry in part.plan.entries:
             stock = by_param.get(id(entry.tensor.param), [])
-            entry.effects = _reasons(entry, stock, part.plan.base, author)
-            matched |= dict.fromkeys(effect.source for effect in stock)
+            entry.effects = _reasons(entry, stock, moved, base, author)
+            for effect in stock:
+                alone = make_entry(entry.tensor, [effect], base, frozen=False)
+                if (alone.lr, alone.weight_decay) != (base.lr, base.weight_decay):
+                    matched[effect.source] = None
             credited |= {effect.source for effect in entry.effects}
     overruled = [
         f'{source.label} matches tensors, but {author} gives none of them its values.'

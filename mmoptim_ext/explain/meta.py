@@ -1,11 +1,14 @@
 """Builds models with shapes and no weights."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from ..compat import pretrained
 
 
 class _LinspaceOnCpu(TorchFunctionMode):
@@ -18,10 +21,15 @@ class _LinspaceOnCpu(TorchFunctionMode):
         return func(*args, **{**(kwargs or {}), **on_cpu})
 
 
-@contextlib.contextmanager
-def no_weights() -> Iterator[None]:
-    with torch.device('meta'), _LinspaceOnCpu():
-        yield
+def without_weights(build: Callable[[], nn.Module]) -> nn.Module:
+    had_transformers = pretrained.MODULE in sys.modules
+    try:
+        with torch.device('meta'), _LinspaceOnCpu(), pretrained.no_pretrained_weights():
+            return build()
+    except Exception:
+        if had_transformers or pretrained.MODULE not in sys.modules:
+            raise
+    return without_weights(build)  # the model has only now imported transformers
 
 
 def wants_weights(error: BaseException) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from ..checks import unknown
+from ..checks import printable, unknown
 from ..grouping.plan import Entry
 from .explanation import Explanation, Part
 from .fold import shared_prefix
 from .layers import by_layer
+from .run import ASSUMED_NOTE
 from .schedule import Curves
 from .words import counted
 
@@ -41,7 +43,7 @@ _STYLE: Any = {
 
 
 def _literal(text: str) -> str:
-    return text.replace('$', r'\$')
+    return printable(text).replace('$', r'\$')
 
 
 def _lr(entry: Entry) -> float:
@@ -74,7 +76,7 @@ def _label(groups: list[list[Entry]], key: str) -> str:
 def _over_time(
     axes: Any, curves: Curves, key: str, groups: list[list[Entry]], colours: list[Any]
 ) -> None:
-    run, values = curves.run, getattr(curves, key)
+    run, values = curves.run, curves.of(key)
     x = curves.iterations / run.epoch_length if run.epochs else curves.iterations
     lines = _distinct(values)
     drawn = [axes.plot(x, values[:, c[0]], color=colours[c[0]], clip_on=False)[0] for c in lines]
@@ -128,7 +130,7 @@ def _row(row: Any, part: Part, curves: Curves | None) -> None:
     colours = _colours({_lr(group[0]) for group in groups}, 'viridis', lightest=0.85, darkest=0.1)
     if curves is None:
         for axes in row[:2]:
-            axes.text(0.5, 0.5, 'no run to draw', ha='center', color='0.5')
+            axes.text(0.5, 0.5, 'not drawn', ha='center', color='0.5')
             axes.set(xticks=[], yticks=[])
     else:
         _over_time(row[0], curves, 'lr', groups, [colours[_lr(g[0])] for g in groups])
@@ -145,11 +147,18 @@ def _row(row: Any, part: Part, curves: Curves | None) -> None:
 def draw(explanation: Explanation, curves: list[Curves | None]) -> Figure:
     """A row for each optimizer. An lr has the same colour in the first panel and the last."""
     parts = explanation.parts
+    others = {key for own in curves if own for key in own.values} - {'lr', 'weight_decay'}
+    if others:
+        explanation.notes.append(f'Scheduled too, and not drawn: {", ".join(sorted(others))}.')
+    notes = dict.fromkeys(note for note in explanation.notes if note != ASSUMED_NOTE)  # on the axis
+    lines = [line for note in notes for line in textwrap.wrap(_literal(note), 160)]
     with mpl.rc_context(_STYLE):
-        figure = Figure(figsize=(11, 3.6 * len(parts)), layout='constrained')
+        figure = Figure(figsize=(11, 3.6 * len(parts) + 0.2 * len(lines)), layout='constrained')
         grid = figure.subplots(len(parts), 3, squeeze=False, width_ratios=(1, 0.85, 1.2))
         for row, part, own in zip(grid, parts, curves):
             _row(row, part, own)
+        if lines:
+            figure.suptitle('\n'.join(lines), x=0.005, ha='left', fontsize=9, color='firebrick')
     return figure
 
 

@@ -35,6 +35,7 @@ def as_json(explanation: Explanation, tensors: list[tuple[Part, Entry]]) -> dict
             {
                 'name': group[0].group,
                 'wrapper': part.name or None,
+                'constructor': explanation.constructor,
                 **_values(part, group[0]),
                 'tensors': len(group),
                 'elements': elements(group),
@@ -43,6 +44,7 @@ def as_json(explanation: Explanation, tensors: list[tuple[Part, Entry]]) -> dict
             for part, group in groups
         ],
         'warnings': explanation.warnings,
+        **({'notes': list(dict.fromkeys(explanation.notes))} if explanation.notes else {}),
     }
 
 

@@ -1,47 +1,60 @@
 """Runs a config's own schedulers over the whole of training, on groups with no weights."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from mmengine.logging import MessageHub
 from mmengine.optim import OptimWrapper
 from mmengine.registry import HOOKS, PARAM_SCHEDULERS, DefaultScope
 
-from ..checks import ConfigError, count
-from ..hooks.annealing import LrWdAnnealingHook
+from ..checks import ConfigError, some
+from ..compat.schedulers import ParamScheduler
 from ..registry import lookup
+from ..schedulers.base import ClosedFormScheduler
 from ..schedulers.replay import iterate, waits_for_validation
 from ..schedulers.windows import ends_after_one_epoch
 from .explanation import Explanation, Part
+from .run import ASSUMED_NOTE, Run, accumulation, left_out, measure_run, scheduler_cfgs
+from .scheduler_checks import scheduler_warnings
+from .scheduling_hooks import annealing_hooks, steps_schedulers
 
-_ASSUMED_EPOCH = 1000
-_SHORT_EPOCH = 100
 _SAMPLES = 2000
-ASSUMED_NOTE = f'Schedules assume {_ASSUMED_EPOCH:,} iterations an epoch; pass --iters-per-epoch.'
-
-
-@dataclass(frozen=True)
-class Run:
-    """`epochs` is None under the iteration loop. `assumed`: the curves rest on a guessed epoch."""
-
-    iterations: int
-    epochs: int | None
-    epoch_length: int
-    assumed: bool
+_MOST_ITERATIONS = 5_000_000  # for schedulers that must be stepped through each one
 
 
 @dataclass(frozen=True)
 class Curves:
-    """A row for each of `iterations`, and a column for each of the plan's groups."""
+    """`values` has a table for lr, weight decay and each other key that a scheduler sets.
+
+    A table has a row for each of `iterations`, and a column for each of the plan's `groups`.
+    """
 
     run: Run
     iterations: np.ndarray
-    lr: np.ndarray
-    weight_decay: np.ndarray
+    values: dict[str, np.ndarray]
+    groups: list[dict[str, Any]]
+
+    @property
+    def lr(self) -> np.ndarray:
+        return self.values['lr']
+
+    @property
+    def weight_decay(self) -> np.ndarray:
+        return self.values['weight_decay']
+
+    def of(self, key: str) -> np.ndarray:
+        if key in self.values:
+            return self.values[key]
+        return np.tile(_row(self.groups, key), (len(self.iterations), 1))
+
+
+def _row(groups: list[dict[str, Any]], key: str) -> list[float]:
+    """A momentum scheduler sets the first of Adam's `betas`."""
+    return [float(group[key][0] if key == 'betas' else group.get(key) or 0) for group in groups]
 
 
 class _Idle(torch.optim.Optimizer):
@@ -49,91 +62,27 @@ class _Idle(torch.optim.Optimizer):
         """Schedulers want an optimizer, but nothing is trained."""
 
 
-def _scheduler_cfgs(explanation: Explanation, part: Part) -> list[Any]:
-    cfgs = explanation.cfg.get('param_scheduler') or []
-    if isinstance(cfgs, Mapping) and 'type' not in cfgs:
-        if part.name not in cfgs:
-            raise ConfigError(f"param_scheduler needs a 'type', or an entry for {part.name!r}.")
-        cfgs = cfgs[part.name]
-    return list(cfgs) if isinstance(cfgs, Sequence) else [cfgs]
-
-
-def _hook_cfgs(explanation: Explanation) -> list[Any]:
-    cfg = explanation.cfg
-    found = []
-    for hook in [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or [])]:
-        kind = hook.get('type') if isinstance(hook, Mapping) else None
-        with HOOKS.switch_scope_and_registry(cfg.get('default_scope')) as hooks:
-            cls = hooks.get(kind) if isinstance(kind, str) else kind
-        if isinstance(cls, type) and issubclass(cls, LrWdAnnealingHook):
-            found.append({**{k: v for k, v in hook.items() if k != 'priority'}, 'type': cls})
-    return found
-
-
-def recipe(explanation: Explanation) -> Any:
-    """Return the settings that the curves follow from, beside the groups' start values."""
-    train = explanation.cfg.get('train_cfg') or {}
-    schedulers = [_scheduler_cfgs(explanation, part) for part in explanation.parts]
-    per_update = any(cfg.get('per_update') for cfgs in schedulers for cfg in cfgs)
-    counts = [_accumulation(explanation, part) for part in explanation.parts if per_update]
-    lengths = train.get('max_epochs'), train.get('max_iters')
-    hooks = _hook_cfgs(explanation)
-    by_role = any(
-        cfg.keys() & {'groups', 'final_weight_decay'} for cfg in chain(hooks, *schedulers)
-    )
-    # Which schedule a tensor follows, and where its decay ends.
-    roles = {e.name: (e.group, e.weight_decay_scale) for _, e in explanation.tensors() if by_role}
-    return schedulers, hooks, lengths, counts, roles
-
-
-def _accumulation(explanation: Explanation, part: Part) -> int:
-    strategy = explanation.cfg.get('strategy')  # DeepSpeed accumulates in its engine
-    steps = strategy.get('gradient_accumulation_steps') if isinstance(strategy, Mapping) else None
-    return steps or part.accumulation
-
-
-def measure_run(explanation: Explanation) -> Run | None:
-    train = explanation.cfg.get('train_cfg') or {}
-    cfgs = [cfg for part in explanation.parts for cfg in _scheduler_cfgs(explanation, part)]
-    hooks = _hook_cfgs(explanation)
-    given = explanation.iters_per_epoch
-    length = given or _ASSUMED_EPOCH
-    if train.get('max_epochs') is not None:
-        epochs = count('train_cfg.max_epochs', train['max_epochs'], at_least=1)
-        mixed = any(not c.get('by_epoch', True) for c in cfgs) or any(
-            hook.get('warmup_iters') for hook in hooks
-        )
-        if not (given or mixed):  # all is in epochs, so any length draws the same curves
-            length = _SHORT_EPOCH
-        return Run(epochs * length, epochs, length, assumed=mixed and not given)
-    if train.get('max_iters') is not None:
-        mixed = any(c.get('convert_to_iter_based') for c in cfgs) or any(
-            hook.get('warmup_epochs') for hook in hooks
-        )
-        iterations = count('train_cfg.max_iters', train['max_iters'], at_least=1)
-        return Run(iterations, None, length, assumed=mixed and not given)
-    return None
-
-
-def _build(explanation: Explanation, part: Part, run: Run) -> tuple[list[dict], list[Any]]:
+def _build(
+    explanation: Explanation, part: Part, run: Run
+) -> tuple[list[dict], list[ParamScheduler]]:
     """Do as the Runner does, but on merged groups: a thousand would take minutes to step."""
     groups = [
         {'params': [torch.zeros(1)], **copy.deepcopy(group[0].settings())}
         for group in part.plan.groups()
     ]
     optimizer = _Idle(groups, dict(part.defaults))
-    wrapper = OptimWrapper(optimizer, accumulative_counts=_accumulation(explanation, part))
+    wrapper = OptimWrapper(optimizer, accumulative_counts=accumulation(explanation, part))
     wrapper.initialize_count_status(torch.nn.Module(), 0, run.iterations)
     schedulers = []
     with DefaultScope.overwrite_default_scope(explanation.cfg.get('default_scope', 'mmengine')):
-        for cfg in copy.deepcopy(_scheduler_cfgs(explanation, part)):
+        for cfg in copy.deepcopy(scheduler_cfgs(explanation, part)):
             if '_scope_' not in cfg:
                 lookup(PARAM_SCHEDULERS, cfg.get('type'))  # for its better message
             # The iteration loop calls its whole run one epoch.
             cfg.setdefault('end', run.epochs or 1 if cfg.get('by_epoch', True) else run.iterations)
             arguments = dict(optimizer=wrapper, epoch_length=run.epoch_length)
             schedulers.append(PARAM_SCHEDULERS.build(cfg, default_args=arguments))
-        for cfg in _hook_cfgs(explanation):
+        for cfg in annealing_hooks(explanation.cfg):
             hook = HOOKS.build(cfg)
             schedulers += hook.build_schedulers(wrapper, run.iterations, run.epoch_length)
     wrapper.get_lr()  # each iteration opens with this, and our schedulers wait for the first
@@ -155,49 +104,78 @@ def faults(explanation: Explanation) -> list[str]:
                 schedulers += _build(explanation, part, run)[1]
     except Exception as error:
         return [_fault(error, run)]
-    if run is None or run.epochs:
-        return []
-    idle = [
-        f'{type(scheduler).__name__} never steps: it counts epochs, and this run has none. Give it '
-        'by_epoch=False.'
-        for scheduler in schedulers
-        if scheduler.by_epoch and not waits_for_validation(scheduler)
-    ]
+    found = list(scheduler_warnings(schedulers, has_epochs=bool(run and run.epochs)))
+    if schedulers and not steps_schedulers(explanation.cfg):
+        found.append('No hook steps the schedulers: default_hooks.param_scheduler is missing.')
     cut_short = [
         ends_after_one_epoch(getattr(cfg['type'], '__name__', cfg['type']))
         for part in explanation.parts
-        for cfg in _scheduler_cfgs(explanation, part)
-        if cfg.get('convert_to_iter_based') and 'end' not in cfg
+        for cfg in scheduler_cfgs(explanation, part)
+        if run and not run.epochs and cfg.get('convert_to_iter_based') and 'end' not in cfg
     ]
-    return idle + cut_short
+    return list(dict.fromkeys(found + cut_short))
 
 
-def _replay(explanation: Explanation, part: Part, run: Run) -> Curves:
+def _visit(schedulers: list[ParamScheduler], run: Run, sampled: list[int]) -> Iterator[None]:
+    """Pause at each of the sampled iterations, while the groups hold its values."""
+    epoch = run.epoch_length if run.epochs else run.iterations
+    if run.iterations > _MOST_ITERATIONS or not schedulers:
+        for t in sampled:
+            for scheduler in schedulers:
+                scheduler.seek(t // epoch if scheduler.by_epoch else t)
+            yield
+        return
+    wanted, info = set(sampled), MessageHub.get_current_instance().runtime_info
+    before = dict(info)
+    try:  # some projects' schedulers read the time from the message hub
+        for t in iterate(schedulers, run.iterations, run.epochs and run.epoch_length):
+            info['iter'], info['epoch'] = t, t // epoch
+            if t in wanted:
+                yield
+    finally:
+        info.clear()
+        info.update(before)
+
+
+def _replay(explanation: Explanation, part: Part, run: Run) -> Curves | None:
     try:
         groups, schedulers = _build(explanation, part, run)
     except Exception as error:
         raise ConfigError(_fault(error, run)) from error
-    if any(map(waits_for_validation, schedulers)):
-        explanation.notes.append('The curves leave out schedulers that wait for validation.')
+    steps = steps_schedulers(explanation.cfg)
+    schedulers = [s for s in schedulers if steps and not waits_for_validation(s)]
+    stepwise = [type(s).__name__ for s in schedulers if not isinstance(s, ClosedFormScheduler)]
+    if stepwise and run.iterations > _MOST_ITERATIONS:
+        explanation.notes.append(
+            f'{stepwise[0]} is followed for at most {_MOST_ITERATIONS:,} iterations, and this run '
+            f'has {run.iterations:,}.'
+        )
+        return None
     # Half of the samples go to the start, where a warm-up may be a thousandth of the run.
     last = run.iterations - 1
     spaced = [np.linspace(0, last, _SAMPLES), np.geomspace(1, last + 1, _SAMPLES) - 1]
     sampled = np.unique(np.concatenate(spaced).round().astype(int))
-    wanted, rows = set(sampled.tolist()), []
-    for t in iterate(schedulers, run.iterations, run.epochs and run.epoch_length):
-        if t in wanted:
-            rows.append([[float(g.get(k) or 0) for g in groups] for k in ('lr', 'weight_decay')])
-    values = np.array(rows)
-    return Curves(run, sampled, values[:, 0], values[:, 1])
+    scheduled = ['betas' if getattr(s, 'use_betas', False) else s.param_name for s in schedulers]
+    keys = dict.fromkeys(['lr', 'weight_decay', *scheduled])
+    try:
+        rows = [[_row(groups, k) for k in keys] for _ in _visit(schedulers, run, sampled.tolist())]
+    except Exception as error:
+        explanation.notes.append(f'A scheduler fails outside a real run: {error!r}.')
+        return None
+    return Curves(run, sampled, dict(zip(keys, np.array(rows).swapaxes(0, 1))), groups)
 
 
 def simulate(explanation: Explanation) -> list[Curves | None]:
-    """Return the curves of each part; None if it trains nothing or the run has no length."""
+    """Return the curves of each part; None if it trains nothing, or if a note says why not."""
     run = measure_run(explanation)
     if run is None:
         explanation.notes.append('train_cfg has no max_epochs or max_iters to run a schedule over.')
     elif run.assumed:
         explanation.notes.append(ASSUMED_NOTE)
+    if unrun := {cfg['type'] for part in explanation.parts for cfg in left_out(explanation, part)}:
+        explanation.notes.append(
+            f'The curves leave out {some(sorted(unrun))}, which only a real run can step.'
+        )
     return [
         _replay(explanation, part, run) if run and part.plan.groups() else None
         for part in explanation.parts

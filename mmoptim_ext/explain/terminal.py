@@ -3,12 +3,16 @@
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..checks import printable
 from ..grouping.plan import Entry
 from ..grouping.summary import totals
 from .diff import Difference
@@ -21,6 +25,11 @@ _BAR = 8
 
 
 class _Console(Console):
+    def render(self, *args: Any, **kwargs: Any) -> Iterator[Segment]:
+        """All text passes here before it is styled, so no name can send a control character."""
+        for segment in super().render(*args, **kwargs):
+            yield segment._replace(text=printable(segment.text, keep='\n'))
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit with 1, which here means a difference
 
@@ -51,7 +60,7 @@ def _number(title: str, style: str = '') -> Column:
 
 def _names(entries: list[Entry], lines: int, label: str = '') -> Text:
     """Give each pattern a line while there are lines to spare, and the rest the last one."""
-    names = [entry.name for entry in entries]
+    names = [printable(entry.name) for entry in entries]
     patterns = fold(names) if lines > 1 else [one_line(names)]
     if len(patterns) > lines:
         patterns[lines - 1 :] = [f'... and {len(patterns) - lines + 1} more']
@@ -129,7 +138,7 @@ def show_reasons(console: Console, tensors: list[tuple[Part, Entry]]) -> None:
             *(f'also known as {name}' for name in entry.tensor.names[1:]),
             'frozen' if entry.frozen else result.strip(),
         )
-        chains[chain].append(entry.name)
+        chains[chain].append(printable(entry.name))
     for index, ((start, *steps, result), names) in enumerate(chains.items()):
         console.print('\n' * (index > 0) + '\n'.join(fold(names)), style='bold', soft_wrap=True)
         console.print(f'    {start}', style='dim', soft_wrap=True)
@@ -149,14 +158,16 @@ def show_differences(
     console: Console, first: Explanation, second: Explanation, differences: list[Difference]
 ) -> None:
     console.print(f'{first.path} -> {second.path}', style='bold', soft_wrap=True)
+    console.print(f'{first.constructor} -> {second.constructor}', style='dim', soft_wrap=True)
     total = counted(len({e.name for x in (first, second) for _, e in x.tensors()}), 'tensor')
     if not differences:
-        console.print(f'No differences in {total}.', style='green')
+        caveat = ', but see below' if first.notes or first.warnings else ''
+        console.print(f'No differences in {total}{caveat}.', style='green')
         return
     alike = defaultdict(list)
     for difference in differences:
         changes = (_change(key, *pair) for key, pair in difference.changes.items())
-        alike[', '.join(changes)].append(difference.name)
+        alike[', '.join(changes)].append(printable(difference.name))
     for change, names in alike.items():
         console.print(f'\n{change}', style='cyan', soft_wrap=True)
         for pattern in fold(names):
@@ -166,8 +177,11 @@ def show_differences(
 
 def show_remarks(console: Console, explanation: Explanation) -> None:
     remarks = [
-        *(Text(f'note: {note}', 'dim') for note in dict.fromkeys(explanation.notes)),
-        *(Text.assemble(('warning: ', 'bold yellow'), text) for text in explanation.warnings),
+        *(Text(f'note: {printable(note)}', 'dim') for note in dict.fromkeys(explanation.notes)),
+        *(
+            Text.assemble(('warning: ', 'bold yellow'), printable(text))
+            for text in explanation.warnings
+        ),
     ]
     if remarks:
         console.print('', *remarks, sep='\n', soft_wrap=True)

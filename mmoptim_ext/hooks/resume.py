@@ -16,7 +16,7 @@ from ..checks import flag
 from ..compat.runners import start_iterator
 from ..compat.wrappers import accumulation
 from ..logs import warn
-from ..registry import register
+from ..registry import namesakes, register
 from ..resume import random_state
 from ..resume.handover import Handover
 from ..runtime.wrappers import named_wrappers
@@ -60,6 +60,8 @@ class SafeResumeHook(Hook):
     # Loading
 
     def before_run(self, runner: Runner) -> None:
+        for message in namesakes(runner.cfg):
+            warn(message)
         self.loader.install()
         if isinstance(runner.optim_wrapper, BaseOptimWrapper):
             self.handover.introduce(runner)

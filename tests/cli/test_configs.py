@@ -46,6 +46,7 @@ def test_other_spellings_of_the_constructor(tmp_path, spelling):
         (dict(model=dict(type='FaultyNet', inner=dict(type='ToyNett'))), "mean 'ToyNet'?"),
         (dict(train_cfg=dict(type='EpochBasedTrainLoop', by_epoch=True)), 'Only one of'),
         (dict(optim_wrapper=dict(optimizer=dict(type='SGD', lr=-1))), 'Invalid learning rate'),
+        (dict(optim_wrapper=optim(optimizer=dict(type=None))), 'None'),
         (dict(optim_wrapper=optim('MRA')), "Did you mean 'MAROptimWrapperConstructor'?"),
         (dict(optim_wrapper=optim(optimizer=dict(type='adamw'))), "Did you mean 'AdamW'?"),
         (dict(optim_wrapper=optim(optimizer=dict(type='SGD', momentun=0))), "mean 'momentum'?"),

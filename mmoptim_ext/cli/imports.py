@@ -1,0 +1,53 @@
+"""Imports a config's modules as if this package, and any other config, had not come first.
+
+A command has registered our classes before it reads a config, and `--diff` reads two configs.
+"""
+
+import contextlib
+
+from mmengine.config import Config
+from mmengine.registry import Registry
+from mmengine.utils import import_modules_from_strings
+
+from ..compat.config_files import is_lazy_import
+from ..compat.registries import forcing_if
+from ..registry import OURS, family, register
+
+# The namesakes that configs have imported. Importing their module again would not register them.
+_imported: dict[tuple[Registry, str], type] = {}
+
+
+def _note_namesake(scope: Registry, name: str, cls: type) -> bool:
+    if name not in OURS or cls is OURS[name][1] or scope not in family(OURS[name][0]):
+        return False
+    _imported[scope, name] = cls
+    return True
+
+
+def allowing_namesakes() -> contextlib.AbstractContextManager[None]:
+    """Let a pasted class take one of our names, as it would if we had not been imported."""
+    return forcing_if(_note_namesake)
+
+
+def _give_names_to(package: str) -> None:
+    for (scope, name), cls in _imported.items():
+        root, ours = OURS[name]
+        if package == cls.__module__.partition('.')[0]:
+            scope.register_module(name, force=True, module=cls)
+        elif package == 'mmoptim_ext' and scope.module_dict.get(name) is cls:
+            register(root)(ours)
+
+
+def import_modules(cfg: Config) -> None:
+    """Act on `custom_imports`. Of two classes with one name, the later package's gets it."""
+    arguments = {} if is_lazy_import(cfg) else dict(cfg.get('custom_imports') or {})
+    modules = arguments.pop('imports') if arguments else None
+    _give_names_to('mmoptim_ext')
+    seen = set()
+    for module in [modules] if isinstance(modules, str) else modules or ():
+        import_modules_from_strings(module, **arguments)
+        if (package := module.partition('.')[0]) not in seen:
+            _give_names_to(package)
+        seen.add(package)
+    if (scope := cfg.get('default_scope')) not in seen:  # its modules are imported on first use
+        _give_names_to(scope)

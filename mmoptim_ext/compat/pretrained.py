@@ -1,0 +1,31 @@
+"""Builds transformers' pretrained models from their config alone (read in 5.27)."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+MODULE = 'transformers.modeling_utils'
+
+
+def _from_config(cls: Any, name: str, *args: Any, config: Any = None, **kwargs: Any) -> nn.Module:
+    kwargs.pop('attn_implementation', None)  # it may need a GPU, and has no weights
+    if not hasattr(config, 'model_type'):
+        read = cls.config_class.from_pretrained
+        config, kwargs = read(config or name, return_unused_kwargs=True, **kwargs)
+    own = inspect.signature(cls.__init__).parameters
+    return cls(config, *args, **{key: kwargs[key] for key in kwargs if key in own}).eval()
+
+
+@contextlib.contextmanager
+def no_pretrained_weights() -> Iterator[None]:
+    """Have `from_pretrained` open no weights, if transformers' models have been imported."""
+    with contextlib.ExitStack() as stack:
+        if MODULE in sys.modules:
+            base = sys.modules[MODULE].PreTrainedModel
+            stack.callback(setattr, base, 'from_pretrained', vars(base)['from_pretrained'])
+            base.from_pretrained = classmethod(_from_config)
+        yield

@@ -1,0 +1,34 @@
+"""Finds schedulers that do not do what a config seems to say. `train` warns of them too."""
+
+from collections.abc import Iterable, Iterator
+
+from ..compat.schedulers import ParamScheduler
+from ..runtime.wrappers import real_groups
+from ..schedulers.replay import waits_for_validation
+
+# The stock schedulers' arguments that are values and not factors, each with what to use instead.
+_ABSOLUTE = {
+    'eta_max': 'a list with a value for each group, or WarmupAnnealingLR',
+    'eta_min': "eta_min_ratio where the scheduler has it, or WarmupAnnealingLR's end_ratio",
+    'min_values': 'a list with a value for each group',
+}
+
+
+def scheduler_warnings(schedulers: Iterable[ParamScheduler], has_epochs: bool) -> Iterator[str]:
+    for scheduler in schedulers:
+        name, param = type(scheduler).__name__, scheduler.param_name
+        if scheduler.by_epoch and not has_epochs and not waits_for_validation(scheduler):
+            yield (
+                f'{name} never steps: it counts epochs, and this run has none. Give it '
+                'by_epoch=False.'
+            )
+        groups = real_groups(scheduler.optimizer)
+        factors = {str(g.get(f'{param}_scale', g.get(f'initial_{param}'))) for g in groups}
+        for key, cure in _ABSOLUTE.items() if len(factors) > 1 else ():
+            value = getattr(scheduler, key, None)
+            value, *rest = value if isinstance(value, list | tuple) and value else [value]
+            if isinstance(value, int | float) and value and all(v == value for v in rest):
+                yield (
+                    f"{name}'s {key.removesuffix('s')}={value:g} is the same for every group, "
+                    f'so the {param} factors do not apply to it. Use {cure}.'
+                )
