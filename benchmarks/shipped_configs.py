@@ -1,18 +1,20 @@
 """Compares our constructors with OpenMMLab's on the configs that its packages ship.
 
-Needs mmpretrain, mmdet and mmsegmentation. Models are built on the meta device, and nothing is
-downloaded. Run `python benchmarks/shipped_configs.py [PACKAGE ...]`; the exit status is 1 if any
+Needs the environment of scripts/test_classic.sh. Models are built on the meta device, and nothing
+is downloaded. Run `python benchmarks/shipped_configs.py [PACKAGE ...]`; the exit status is 1 if any
 tensor differs or any config is refused.
 """
 
 import argparse
 import contextlib
 import copy
-import importlib
+import importlib.util
 import io
 import logging
 import math
+import re
 import sys
+import types
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -22,26 +24,83 @@ from unittest import mock
 
 import torch
 from mmengine import Config, DefaultScope
-from mmengine.optim import build_optim_wrapper
-from mmengine.registry import MODELS
+from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
-from mmoptim_ext import GroupedOptimWrapperConstructor
+import mmoptim_ext
+from mmoptim_ext.grouping.groups import FACTOR_KEYS, KERNEL_KEYS, LABEL_KEYS, NAME_KEYS
+from mmoptim_ext.registry import lookup
 
-PACKAGES = ('mmpretrain', 'mmdet', 'mmseg')
+PACKAGES = ('mmpretrain', 'mmdet', 'mmseg', 'mmpose', 'mmyolo', 'mmaction', 'mmagic')
 STOCK = 'DefaultOptimWrapperConstructor'
-LAYER_DECAY = (
-    'LearningRateDecayOptimWrapperConstructor',
-    'LearningRateDecayOptimizerConstructor',
-    'LayerDecayOptimizerConstructor',
-)
-# Records of how a value came about, and the choice of kernel.
-_NOT_SETTINGS = {'params', 'param_names', 'lr_mult', 'decay_mult', 'lr_scale', 'weight_decay_scale'}
-_NOT_SETTINGS |= {'fused', 'foreach'}
+#: Our constructor for each of theirs. PGGAN's and SinGAN's do more than group tensors.
+OURS = {
+    STOCK: 'Grouped',
+    'ForceDefaultOptimWrapperConstructor': 'Grouped',
+    'MultiOptimWrapperConstructor': 'Grouped',
+    'SwinOptimWrapperConstructor': 'Grouped',
+    'TSMOptimWrapperConstructor': 'Grouped',
+    'LearningRateDecayOptimWrapperConstructor': 'Grouped',
+    'LearningRateDecayOptimizerConstructor': 'LayerDecay',
+    'LayerDecayOptimizerConstructor': 'LayerDecay',
+    'LayerDecayOptimWrapperConstructor': 'LayerDecay',
+    'YOLOv5OptimizerConstructor': 'YOLO',
+    'YOLOv7OptimWrapperConstructor': 'YOLO',
+}
+_NOT_SETTINGS = NAME_KEYS | FACTOR_KEYS | LABEL_KEYS | KERNEL_KEYS
+# mmaction2's wheel lacks one of its own folders. mmagic's diffusion models are not built here.
+_ABSENT = {
+    'mmaction': ('mmaction.models.localizers.drn',),
+    'mmagic': (
+        *('diffusers', 'transformers', 'controlnet_aux', 'clip', 'open_clip', 'mediapipe'),
+        *('xformers', 'accelerate', 'pandas', 'skimage', 'pymatting', 'albumentations'),
+        *('imageio', 'av', 'lmdb', 'lpips', 'face_alignment', 'facexlib', 'resize_right'),
+    ),
+}
 
 
 def config_folder(package: str) -> Path:
-    return Path(importlib.import_module(package).__path__[0]) / '.mim' / 'configs'
+    return Path(importlib.util.find_spec(package).origin).parent / '.mim' / 'configs'
+
+
+class _Empty(types.ModuleType):
+    """A module in which every name is a class that cannot be built."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith('__'):
+            raise AttributeError(name)
+        return mock.MagicMock() if name.islower() else type(name, (), {'__init__': None})
+
+
+class _EmptyFinder:
+    """Last on the meta path, it answers for those of the named modules that are missing."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.prefixes = tuple(f'{name}.' for name in names)
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        if f'{name}.'.startswith(self.prefixes):
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec: Any) -> _Empty:
+        return _Empty(spec.name)
+
+    def exec_module(self, module: _Empty) -> None:
+        pass
+
+
+def import_package(package: str) -> None:
+    if package == 'mmyolo':
+        with mock.patch('mmcv.__version__', '2.0.1'):  # its cap is just below our 2.1.0
+            importlib.import_module(package)
+    with contextlib.ExitStack() as stack:
+        sys.meta_path.append(finder := _EmptyFinder(_ABSENT.get(package, ())))
+        stack.callback(sys.meta_path.remove, finder)
+        # mmpose replaces one of our constructors.
+        stack.enter_context(mock.patch.dict(OPTIM_WRAPPER_CONSTRUCTORS.module_dict))
+        for part in ('models', 'engine'):
+            importlib.import_module(f'{package}.{part}')
 
 
 @contextlib.contextmanager
@@ -51,12 +110,16 @@ def _weightless() -> Iterator[None]:
     def on_cpu(*args: Any, **kwargs: Any) -> torch.Tensor:
         return linspace(*args, **{**kwargs, 'device': 'cpu'})
 
-    offline = OSError('this model downloads weights when it is built')
+    with mock.patch('torch.linspace', on_cpu), torch.device('meta'):
+        yield
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    error = OSError('this model downloads weights when it is built')
     with (
-        mock.patch('socket.getaddrinfo', side_effect=offline),
-        mock.patch('socket.socket.connect', side_effect=offline),
-        mock.patch('torch.linspace', on_cpu),
-        torch.device('meta'),
+        mock.patch('socket.getaddrinfo', side_effect=error),
+        mock.patch('socket.socket.connect', side_effect=error),
     ):
         yield
 
@@ -64,8 +127,7 @@ def _weightless() -> Iterator[None]:
 @contextlib.contextmanager
 def in_scope(package: str) -> Iterator[None]:
     """Build from the package's registries, without its log line for every tensor."""
-    for part in ('models', 'engine'):
-        importlib.import_module(f'{package}.{part}')
+    import_package(package)
     logging.disable(logging.WARNING)
     try:
         with DefaultScope.overwrite_default_scope(package), warnings.catch_warnings():
@@ -76,88 +138,145 @@ def in_scope(package: str) -> Iterator[None]:
 
 
 def build_model(cfg: Config) -> nn.Module:
-    with _weightless():
-        return MODELS.build(copy.deepcopy(cfg.model))
+    model = copy.deepcopy(cfg.model)
+    if 'pretrained' in (model.get('backbone') or {}):
+        model.backbone.pretrained = None
+    try:
+        with _offline(), _weightless():
+            return MODELS.build(copy.deepcopy(model))
+    except NotImplementedError:  # it reads a tensor's value while it is built
+        with _offline():
+            return MODELS.build(model)
 
 
-def settings(model: nn.Module, cfg: dict, constructor: str) -> dict[str, dict[str, Any]]:
-    """Return what the named constructor gives each trainable tensor."""
-    # The plain wrapper, because the mixed-precision one needs a GPU.
-    cfg = {key: cfg[key] for key in ('optimizer', 'paramwise_cfg') if key in cfg}
+def theirs(cfg: dict) -> type:
+    name = cfg.get('constructor', STOCK)
+    if name == 'LayerDecayOptimWrapperConstructor':
+        module = 'mmpose.engine.optim_wrappers.layer_decay_optim_wrapper'
+        return getattr(importlib.import_module(module), name)
+    return lookup(OPTIM_WRAPPER_CONSTRUCTORS, name)
+
+
+def translate(cfg: dict, model: nn.Module | None = None) -> dict:
+    """Return the config with our constructor, and the recipe from docs/recipes.md if it has one."""
+    name, paramwise = cfg.get('constructor', STOCK), cfg.get('paramwise_cfg')
+    name = getattr(name, '__name__', name)
+    if name.startswith('TSM'):
+        rules = [dict(match='fc_cls', lr_mult=5)] * paramwise['fc_lr5']
+        paramwise = dict(norm_decay_mult=0, bias_decay_mult=0, bias_lr_mult=2, rules=rules)
+    elif name.startswith('Swin'):
+        no_decay = ['relative_position_bias_table', 'norm']
+        paramwise = dict(no_decay_keywords=no_decay, rules=[dict(match='backbone', lr_mult=0.1)])
+    elif (
+        name.startswith('YOLO') and model and any(n.endswith('.alpha') for n in model.state_dict())
+    ):
+        paramwise = dict(paramwise or {}, rules=[dict(match='alpha', freeze=True)])
+    ours = getattr(mmoptim_ext, f'{OURS[name]}OptimWrapperConstructor')
+    return {**cfg, 'constructor': ours, 'paramwise_cfg': paramwise}
+
+
+def _plain(cfg: dict) -> dict:
+    """Keep what decides the groups: the mixed-precision wrapper needs a GPU."""
+    if 'optimizer' in cfg:
+        kept = {
+            key: copy.deepcopy(cfg[key]) for key in ('optimizer', 'paramwise_cfg') if key in cfg
+        }
+        return {'type': 'OptimWrapper', **kept}
+    return {key: _plain(v) for key, v in cfg.items() if isinstance(v, dict) and 'optimizer' in v}
+
+
+def _constructor(cfg: dict) -> Any:
+    plain = _plain(cfg)
+    paramwise = plain.pop('paramwise_cfg', None)
+    return theirs(cfg)(plain, paramwise)
+
+
+def settings(model: nn.Module, cfg: dict) -> dict[str, dict[str, Any]]:
+    """Return what an `optim_wrapper` config gives each trainable tensor."""
     with contextlib.redirect_stdout(io.StringIO()):  # mmseg prints every tensor
-        wrapper = build_optim_wrapper(model, {**copy.deepcopy(cfg), 'constructor': constructor})
+        built = _constructor(cfg)(model)
     names = {id(param): name for name, param in model.named_parameters()}
     return {
-        names[id(param)]: {key: v for key, v in group.items() if key not in _NOT_SETTINGS}
+        key + names[id(param)]: {k: v for k, v in group.items() if k not in _NOT_SETTINGS}
+        for key, wrapper in ([('', built)] if 'optimizer' in cfg else built.items())
         for group in wrapper.optimizer.param_groups
         for param in group['params']
         if param.requires_grad
     }
 
 
-def differences(cfg: Config, model: nn.Module) -> list[str]:
-    """Swap only the constructor's name, and list the tensors whose settings change."""
-    theirs_name = cfg.optim_wrapper.get('constructor', STOCK)
-    ours_name = 'Grouped' if theirs_name == STOCK else 'LayerDecay'
-    theirs = settings(model, cfg.optim_wrapper, theirs_name)
-    ours = settings(model, cfg.optim_wrapper, f'{ours_name}OptimWrapperConstructor')
-
-    def same(name: str) -> bool:
-        if name not in theirs or name not in ours:
-            return False
-        if theirs_name == STOCK:
-            return theirs[name] == ours[name]
-        return math.isclose(theirs[name]['lr'], ours[name]['lr'], rel_tol=1e-12)
-
-    return [f'{n}: {theirs.get(n)} became {ours.get(n)}' for n in theirs | ours if not same(n)]
+def differences(model: nn.Module, their_cfg: dict, our_cfg: dict) -> list[str]:
+    """List the settings that differ. Only the stock constructor's must agree to the last bit."""
+    old, new = settings(model, their_cfg), settings(model, our_cfg)
+    found = [f'{name} is in one optimizer only' for name in sorted(old.keys() ^ new.keys())]
+    tolerance = 0 if their_cfg.get('constructor', STOCK) == STOCK else 1e-12
+    for name in filter(new.__contains__, old):
+        for key, value in old[name].items():
+            ours = new[name].get(key)
+            is_close = isinstance(value, float) and math.isclose(value, ours, rel_tol=tolerance)
+            if not (is_close or value == ours):
+                found.append(f'{name}: {key} {value} became {ours}')
+    return found
 
 
-def _training_configs(package: str) -> Iterator[tuple[str, Config]]:
+def _training_configs(package: str, only: str) -> Iterator[tuple[str, Config]]:
     folder = config_folder(package)
     for path in sorted(folder.rglob('*.py')):
-        if '_base_' not in path.parts:
+        name = str(path.relative_to(folder))
+        if '_base_' not in path.parts and re.search(only, name):
             with contextlib.suppress(Exception):  # it needs a package that is not installed
                 cfg = Config.fromfile(path, import_custom_modules=False)
-                if cfg.get('model') and 'optimizer' in (cfg.get('optim_wrapper') or {}):
-                    yield str(path.relative_to(folder)), cfg
+                if cfg.get('model') and _plain(cfg.get('optim_wrapper') or {}):
+                    yield name, cfg
 
 
 def _outcome(cfg: Config, seen: set[str]) -> tuple[str, str]:
     wrapper = cfg.optim_wrapper
     constructor, paramwise = wrapper.get('constructor', STOCK), wrapper.get('paramwise_cfg')
-    if constructor not in (STOCK, *LAYER_DECAY):
-        return 'has a constructor of its own', constructor
+    if constructor not in OURS:
+        return 'has a constructor that does more than grouping', constructor
+    if 'modules' in wrapper:
+        return "picks tensors by mmagic's `modules`", ''
+    ours = translate(wrapper)
     try:
-        GroupedOptimWrapperConstructor({'optimizer': wrapper.optimizer}, paramwise)
+        _constructor(ours)
     except ValueError as error:
         return 'REFUSED', str(error)
-    backbone = (cfg.model.get('backbone') or {}).get('type')
-    key = repr((constructor, paramwise, wrapper.optimizer.type, cfg.model.type, backbone))
-    if not paramwise or key in seen:
+    # The stock constructor goes by a few classes of layer. The others may go by any part.
+    parts = [cfg.model.type, (cfg.model.get('backbone') or {}).get('type')]
+    if constructor != STOCK:
+        parts = re.findall(r"'type': '(.*?)'", repr(cfg.model))
+    optimizer = wrapper.optimizer.type if 'optimizer' in wrapper else list(wrapper)
+    key = repr((constructor, paramwise, optimizer, parts))
+    if (constructor == STOCK and not paramwise) or key in seen:
         return 'accepted; no paramwise_cfg, or like an earlier one', ''
     try:
         model = build_model(cfg)
+        settings(model, wrapper)
     except Exception as error:
-        return 'model does not build here', f'{type(error).__name__}: {error}'
+        return 'does not build here', f'{type(error).__name__}: {error}'
     seen.add(key)
     try:
-        changed = differences(cfg, model)
+        ours = translate(wrapper, model)
+        changed = differences(model, wrapper, ours)
     except Exception as error:
         return 'FAILED', f'{type(error).__name__}: {error}'
     if changed:
-        return 'DIFFERENT', f'{len(changed)} tensors, such as {changed[0]}'
-    return 'same settings' if constructor == STOCK else 'same lr under layer decay', ''
+        return 'DIFFERENT', f'{len(changed)} values, such as {"; ".join(changed[:3])}'
+    how = 'one word' if ours['paramwise_cfg'] == paramwise else 'a recipe'
+    return f'same values, by {how}', ''
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('packages', nargs='*', default=PACKAGES)
-    failed = False
-    for package in parser.parse_args().packages:
+    parser.add_argument('--only', default='', help='a regex for the paths of the configs')
+    args, failed = parser.parse_args(), False
+    for package in args.packages:
         counts: Counter[str] = Counter()
         seen: set[str] = set()
         with in_scope(package):
-            for name, cfg in _training_configs(package):
+            for name, cfg in _training_configs(package, args.only):
                 outcome, detail = _outcome(cfg, seen)
                 counts[outcome] += 1
                 if detail:

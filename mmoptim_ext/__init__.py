@@ -10,6 +10,7 @@ from .constructors.recipes import (
     DCNOptimWrapperConstructor,
     LayerDecayOptimWrapperConstructor,
     MAROptimWrapperConstructor,
+    YOLOOptimWrapperConstructor,
 )
 from .grouping.effects import Effect, Rule
 from .grouping.layers.maps import LayerMap
@@ -43,6 +44,7 @@ __all__ = [
     'Rule',
     'SafeResumeHook',
     'WarmupAnnealingLR',
+    'YOLOOptimWrapperConstructor',
     'ZeroCheckpointHook',
     'ZeroShardedOptimizer',
     '__version__',

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up .venv-classic (torch 2.1, compiled mmcv, mmpretrain, mmdet, mmseg, timm) and runs the
+# Sets up .venv-classic (torch 2.1, compiled mmcv, seven OpenMMLab packages, timm) and runs the
 # tests there. Arguments go to pytest.
 source "$(dirname "$0")/common.sh"
 
@@ -16,6 +16,9 @@ if [[ $(cat "$env/.installed" 2>/dev/null) != "$wanted" ]]; then
     "$env/bin/pip" install --quiet --constraint constraints-classic.txt \
         mmpretrain mmdet mmsegmentation timm ftfy regex scikit-learn \
         numpy opencv-python-headless setuptools pytest pytest-xdist
+    # Only their models and constructors are used, which need few of their requirements.
+    "$env/bin/pip" install --quiet --constraint constraints-classic.txt --no-deps \
+        mmyolo mmpose mmaction2 mmagic xtcocotools munkres json_tricks
     # conda-forge calls its MMEngine mmengine-lite, so pip would install a second one over it.
     "$env/bin/pip" install --quiet --no-deps --editable .
     # Without this, a broken stack would only make its tests skip.

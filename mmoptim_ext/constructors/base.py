@@ -14,7 +14,7 @@ from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
-from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn
+from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn, missed_norms
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, unwrap
 from ..logs import log, warn
@@ -112,6 +112,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         cfg = {**self.paramwise_defaults, **self.paramwise_cfg}
         warnings = []
         if self._has_own_add_params:  # it may read keys of its own
+            cfg.pop('depths', None)
             for key in [key for key in cfg if key not in PARAMWISE_KEYS]:
                 del cfg[key]
                 if meant := nearest(key, PARAMWISE_KEYS, cutoff=0.9):
@@ -134,6 +135,11 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         plan = make_plan(model, [*defaults, *paramwise.rules], base)
         if defaults or paramwise.cfg.keys() - {'strict', 'bypass_duplicate'}:
             require_true_shapes(plan)
+        for first, *_ in plan.groups():
+            rules = some(effect.source.label for effect in first.effects if effect.options)
+            spec.check_options(first.options, rules)
+        if not self._has_own_add_params:
+            plan.warnings += missed_norms(plan, paramwise.cfg)
         plan.warnings = list(dict.fromkeys([*paramwise.warnings, *plan.warnings]))
         return _heed_strict(plan, paramwise.cfg)
 

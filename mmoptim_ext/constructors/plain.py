@@ -6,7 +6,7 @@ from typing import Any
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
-from ..checks import ConfigError
+from ..checks import ConfigError, flag
 from ..registry import lookup
 from .base import GroupedOptimWrapperConstructor
 
@@ -22,11 +22,14 @@ def param_groups(
     constructor: Any = GroupedOptimWrapperConstructor,
     *,
     optimizer: str | type | None = None,
+    apply_lr_scale: bool = True,
     **paramwise_cfg: Any,
 ) -> list[dict[str, Any]]:
     """Return the groups that `constructor` (a class or its name) would give an optimizer.
 
-    The model is not changed: a tensor with `freeze=True` is only left out.
+    The model is not changed: a tensor with `freeze=True` is only left out. With
+    `apply_lr_scale=False` every group has the base lr, for a scheduler that multiplies it by the
+    group's `lr_scale`, as timm's do.
 
     Name the `optimizer` if it brings rules of its own, as FastMuon does.
 
@@ -44,4 +47,7 @@ def param_groups(
         )
     for message in plan.warnings:
         warnings.warn(message, stacklevel=2)
-    return plan.param_groups()
+    groups = plan.param_groups()
+    if flag('apply_lr_scale', apply_lr_scale):
+        return groups
+    return [group | {'lr': plan.base.lr} for group in groups]

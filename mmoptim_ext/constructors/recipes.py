@@ -1,12 +1,18 @@
 """The published recipes. Each is the base class with a few default rules."""
 
-from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
+import dataclasses
 
-from ..checks import ConfigError
+from mmengine.dist import get_world_size
+from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
+from torch import nn
+
+from ..checks import ConfigError, count
 from ..grouping.effects import Rule
 from ..grouping.paramwise import Paramwise
+from ..grouping.plan import Plan
 from ..grouping.rules.layer_decay import LayerDecayRule
 from ..grouping.rules.no_decay import FlatOrBias, GainOrBias, ModelDeclared, NameContains
+from ..grouping.rules.yolo import WeightsOnly, biases_third
 from ..registry import register
 from .base import GroupedOptimWrapperConstructor
 
@@ -68,3 +74,35 @@ class CLIPOptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
     def default_rules(self) -> list[Rule]:
         return [FlatOrBias(), GainOrBias()]
+
+
+@register(OPTIM_WRAPPER_CONSTRUCTORS)
+class YOLOOptimWrapperConstructor(GroupedOptimWrapperConstructor):
+    """YOLOv5 and YOLOv7: decay for weights only, and the biases in group 2 for mmyolo's warm-up.
+
+    Args:
+        optim_wrapper_cfg: `batch_size_per_gpu` in its `optimizer` scales the decay to the batch.
+        paramwise_cfg: Also takes `base_total_batch_size` (64), the batch that the decay is for.
+    """
+
+    default_weight_decay = 0.0
+
+    def _validate_cfg(self) -> None:
+        self.paramwise_cfg = dict(self.paramwise_cfg)
+        base = self.paramwise_cfg.pop('base_total_batch_size', None)
+        base = count('base_total_batch_size', 64 if base is None else base, at_least=1)
+        per_gpu = (
+            self.optimizer_cfg.pop('batch_size_per_gpu', None)
+            if isinstance(self.optimizer_cfg, dict)
+            else None
+        )
+        super()._validate_cfg()
+        if per_gpu is not None and self.base_wd:
+            batch = count('batch_size_per_gpu', per_gpu, at_least=1) * get_world_size()
+            self.base_wd *= batch * max(1, round(base / batch)) / base
+
+    def default_rules(self) -> list[Rule]:
+        return [WeightsOnly()]
+
+    def plan(self, model: nn.Module) -> Plan:
+        return dataclasses.replace(super().plan(model), arrange=biases_third)

@@ -16,6 +16,7 @@ from ..constructors.base import GroupedOptimWrapperConstructor
 from ..grouping.adopt import plan_from_groups
 from ..grouping.effects import Effect
 from ..grouping.plan import Base, Plan, make_entry
+from ..grouping.rules.yolo import check_bias_warmup
 from ..grouping.tensors import TensorInfo, list_tensors
 from ..registry import OURS, full_name, lookup, namesakes
 from ..runtime.wrappers import named_wrappers, real_groups
@@ -113,6 +114,8 @@ def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Part], list[str]]:
 
     parts = [_read_part(name, wrapper, tensors, author) for name, wrapper in wrappers.items()]
     warnings = [message for part in parts for message in part.plan.warnings]
+    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or ())]
+    warnings += [m for w in wrappers.values() for m in check_bias_warmup(hooks, model, w)]
     adopted = [part for part in parts if not hasattr(wrappers[part.name], 'plan')]
     if adopted:
         keys = WatchedKeys({}) if is_ours else watched

@@ -1,15 +1,17 @@
 """What a rule is, and what it can do to a tensor."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from ..checks import ConfigError, count, flag, number, read_numbers
 from .groups import NAME_KEYS
-from .tensors import TensorInfo, list_tensors, unwrap
+from .tensors import TensorInfo, class_names, list_tensors, unwrap
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Effect:
         self.options = read_numbers(self.options)
         for key in self.options.keys() & {*NAME_KEYS, 'lr', 'weight_decay'}:
             raise ConfigError(f'{key!r} cannot be an option; lr and weight_decay go beside them.')
+        for key, value in self.options.items():
+            items = value if isinstance(value, list | tuple) else [value]
+            if any(isinstance(item, float) and math.isnan(item) for item in items):
+                raise ConfigError(f'the option {key} must be a number, not {value!r}.')
         if self.group is not None and not (isinstance(self.group, str) and self.group):
             raise ConfigError(f'group must be a name, not {self.group!r}.')
         self.freeze = flag('freeze', self.freeze)
@@ -100,10 +106,21 @@ class Context:
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrap(model)
         self.tensors = list_tensors(model)
+        self.by_name = {name: tensor for tensor in self.tensors for name in tensor.names}
         self.effects: dict[TensorInfo, list[Effect]] = defaultdict(list)
         self.layered: set[TensorInfo] = set()  # no tensor gets layer decay twice
         self.layer_sources: list[str] = []
         self.warnings: list[str] = []
+        self.last_checks: list[Callable[[], None]] = []  # run when all rules have had their say
+
+    @cached_property
+    def classes(self) -> dict[str, frozenset[str]]:
+        """For each tensor name, the classes (and their bases) of all the modules around it."""
+        return {
+            name: frozenset().union(*(class_names(type(module)) for module in chain))
+            for tensor in self.tensors
+            for name, chain in zip(tensor.names, tensor.owners)
+        }
 
     def is_frozen(self, tensor: TensorInfo) -> bool:
         return not tensor.param.requires_grad or any(e.freeze for e in self.effects[tensor])

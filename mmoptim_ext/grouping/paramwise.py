@@ -1,6 +1,7 @@
 """Turns a `paramwise_cfg` into rules."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,17 +16,36 @@ from .rules.selectors import SELECTOR_KEYS, RegisteredRule, Selector, SelectRule
 from .rules.stock import STOCK_KEYS, StockRule
 
 _LAYER_KEYS = ('layer_decay_rate', 'layer_map', 'min_lr_scale')
-_OPENMMLAB_KEYS = ('decay_rate', 'num_layers', 'decay_type')
+_OPENMMLAB_KEYS = ('decay_rate', 'num_layers', 'decay_type', 'depths')
 _EFFECT_KEYS = tuple(
     f.name for f in dataclasses.fields(Effect) if f.name not in ('reason', 'source')
 )
-_RULE_KEYS = (*SELECTOR_KEYS, *_EFFECT_KEYS, *_LAYER_KEYS)
+_RULE_KEYS = (*SELECTOR_KEYS, *_EFFECT_KEYS, *_LAYER_KEYS, 'extra_options')
 PARAMWISE_KEYS = (
     *STOCK_KEYS,
     *_LAYER_KEYS,
     *_OPENMMLAB_KEYS,
     *('no_decay_keywords', 'no_decay_names', 'dcn_lr_mult', 'dcn_keywords', 'rules', 'strict'),
+    'force_default_settings',
 )
+# Keys of other projects' constructors, and what to write instead.
+_FOREIGN_KEYS = {
+    'base_total_batch_size': "It needs constructor='YOLOOptimWrapperConstructor'.",
+    'fc_lr5': "docs/recipes.md has TSM's values as a paramwise_cfg.",
+    'offset_lr_scale': (
+        "Write dcn_lr_mult, with dcn_keywords=['sampling_offsets', 'reference_points']."
+    ),
+}
+
+
+def _unknown_key(label: str, key: str, value: Any, known: Collection[str]) -> ConfigError:
+    hint = _FOREIGN_KEYS.get(key)
+    if isinstance(value, Mapping) and value and value.keys() <= {'lr_mult', 'decay_mult'}:
+        factors = ', '.join(f'{name}={factor!r}' for name, factor in value.items())
+        hint = f'If it is part of a name, write rules=[dict(regex={re.escape(key)!r}, {factors})].'
+    if hint and label == 'paramwise_cfg':
+        return ConfigError(f'Unknown {label} key {key!r}. {hint}')
+    return unknown(f'{label} key', key, known)
 
 
 class Paramwise:
@@ -73,7 +93,7 @@ class Paramwise:
                     'only where a base config has the same key.'
                 )
             elif known is not None and key not in known and key != '_scope_':
-                raise unknown(f'{label} key', key, known)
+                raise _unknown_key(label, key, value, known)
             elif value is not None or known is None:
                 tidy[key] = value
         return tidy
@@ -94,8 +114,11 @@ class Paramwise:
         }
         if len(rates) > 1:
             raise ConfigError('layer_decay_rate and decay_rate mean the same, but differ here.')
-        floor = self.cfg.get('min_lr_scale', 0)
-        return [LayerDecayRule(rate, self._layer_map(), floor, key=rates[rate]) for rate in rates]
+        floor, depths = self.cfg.get('min_lr_scale', 0), self.cfg.get('depths')
+        return [
+            LayerDecayRule(rate, self._layer_map(), floor, key=key, depths=depths)
+            for rate, key in rates.items()
+        ]
 
     def _layer_map(self) -> Any:
         layer_map = self.cfg.get('layer_map', 'auto')
@@ -134,12 +157,8 @@ class Paramwise:
         entry = self._tidy(label, entry, _RULE_KEYS)
         selector = Selector(label, entry)
         rules: list[Rule] = []
-        if changes := {key: entry[key] for key in _EFFECT_KEYS if key in entry}:
-            effect = Effect(reason=selector.label, source=selector.source, **changes)
-            if self.option_names is not None:
-                for key in effect.options.keys() - {*self.option_names}:
-                    raise unknown(f'optimizer option in {label}:', key, self.option_names)
-            rules.append(SelectRule(selector, effect))
+        if entry.keys() & {*_EFFECT_KEYS, 'extra_options'}:
+            rules.append(SelectRule(selector, self._effect(label, entry, selector)))
         if 'layer_decay_rate' in entry:
             shared = {**self.cfg, **entry}  # the top-level map and floor are the defaults
             rules.append(
@@ -159,3 +178,15 @@ class Paramwise:
                 'layer_decay_rate.'
             )
         return rules
+
+    def _effect(self, label: str, entry: Mapping[str, Any], selector: Selector) -> Effect:
+        changes = {key: entry[key] for key in _EFFECT_KEYS if key in entry}
+        effect = Effect(reason=selector.label, source=selector.source, **changes)
+        if self.option_names is not None:
+            for key in effect.options.keys() - {*self.option_names}:
+                raise ConfigError(
+                    f'{unknown(f"optimizer option in {label}:", key, self.option_names)} One that '
+                    'the optimizer reads from its groups, but does not take, goes in extra_options.'
+                )
+        extra = Effect(reason=selector.label, options=entry.get('extra_options', {})).options
+        return dataclasses.replace(effect, options={**effect.options, **extra})

@@ -1,7 +1,7 @@
 """The plan: what each tensor gets and why, and the groups that follow from it."""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import nn
 from ..checks import ConfigError
 from .effects import Context, Effect, Rule
 from .tensors import TensorInfo, hidden_shape
+
+_MOST_RULES_TIMES_TENSORS = 10**8
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Plan:
     entries: list[Entry]
     warnings: list[str] = field(default_factory=list)
     layer_sources: list[str] = field(default_factory=list)
+    #: Reorders or splits the groups, for code that knows a group by its position.
+    arrange: Callable[[list[list[Entry]]], list[list[Entry]]] = list
 
     def groups(self) -> list[list[Entry]]:
         """Put trainable tensors with equal settings together.
@@ -84,8 +88,10 @@ class Plan:
             if not entry.frozen:
                 rank.setdefault(entry.lr_scale, len(rank))
                 groups.setdefault(self._identity(entry), []).append(entry)
-        return sorted(
-            groups.values(), key=lambda g: (rank[g[0].lr_scale], g[0].weight_decay_scale != 0)
+        return self.arrange(
+            sorted(
+                groups.values(), key=lambda g: (rank[g[0].lr_scale], g[0].weight_decay_scale != 0)
+            )
         )
 
     def _identity(self, entry: Entry) -> Hashable:
@@ -160,18 +166,25 @@ def make_entry(tensor: TensorInfo, effects: Sequence[Effect], base: Base, frozen
     )
 
 
-def make_plan(model: nn.Module, rules: Iterable[Rule], base: Base) -> Plan:
+def make_plan(model: nn.Module, rules: Sequence[Rule], base: Base) -> Plan:
     """Apply the rules to every tensor. The model is not changed."""
     context = Context(model)
     if not context.tensors:
         raise ConfigError(
             f'Nothing is left to train: {type(context.model).__name__} has no tensors.'
         )
+    if len(rules) * len(context.tensors) > _MOST_RULES_TIMES_TENSORS:
+        raise ConfigError(
+            f'Too many rules for {len(context.tensors):,} tensors: rules times tensors may be '
+            f'{_MOST_RULES_TIMES_TENSORS:,} at most. Write one Rule that looks each tensor up.'
+        )
     for rule in sorted(rules, key=lambda rule: rule.stage):
         for tensor, effect in rule.effects(context):
             if not isinstance(effect, Effect):
                 raise ConfigError(f'A rule must return an Effect or None, not {effect!r}.')
             context.effects[tensor].append(effect)
+    for check in context.last_checks:
+        check()
     entries = [
         make_entry(tensor, context.effects[tensor], base, context.is_frozen(tensor))
         for tensor in context.tensors

@@ -15,6 +15,7 @@ from ..checkpoints.version import KEY, new_record, read_record
 from ..checks import flag
 from ..compat.runners import start_iterator
 from ..compat.wrappers import accumulation
+from ..grouping.rules.yolo import check_bias_warmup
 from ..logs import warn
 from ..registry import namesakes, register
 from ..resume import random_state
@@ -77,6 +78,8 @@ class SafeResumeHook(Hook):
     def before_train(self, runner: Runner) -> None:
         self.loader.remove()
         self._warn_of_inexact_saves(runner)
+        for message in check_bias_warmup(runner.hooks, runner.model, runner.optim_wrapper, True):
+            warn(message)
         loaded, self._loaded = self._loaded, None
         is_resumed = loaded is not None and 0 < runner.iter == loaded.iteration
         self.handover.start(runner, is_resumed)

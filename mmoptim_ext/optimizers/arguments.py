@@ -11,6 +11,7 @@ from mmengine.registry import OPTIMIZERS
 
 from ..checks import ConfigError, number, unknown
 from ..grouping.effects import Rule
+from ..grouping.groups import KERNEL_KEYS
 from ..registry import lookup
 
 
@@ -51,7 +52,35 @@ class OptimizerSpec:
         self.option_names = None if is_open else frozenset(self.defaults)
         self.stepper = inner or self.cls  # the class that makes the updates
         for key in self.arguments.keys() - self.defaults.keys() if not is_open else ():
-            raise unknown(f'{(inner or self.cls).__name__} argument', key, self.defaults)
+            hint = (
+                "If it is left over from a base config's optimizer, add _delete_=True to this one."
+            )
+            if key == 'batch_size_per_gpu':
+                hint = "It needs constructor='YOLOOptimWrapperConstructor'."
+            error = unknown(f'{self.stepper.__name__} argument', key, self.defaults)
+            raise ConfigError(f'{error} {hint}')
+
+    def check_options(self, options: Mapping[str, Any], owner: str) -> None:
+        """An optimizer checks its arguments but not its groups, so try `options` as arguments."""
+        known = self.defaults.keys() - KERNEL_KEYS
+        options = {key: value for key, value in options.items() if key in known}
+        takes = signature_defaults(self.stepper)[0].keys() - KERNEL_KEYS
+        usual = {key: value for key, value in self.arguments.items() if key in takes}
+        # Either trial may pass: `nesterov` needs the config's momentum, and `momentum=0` in one
+        # group is sound though the config has `nesterov`.
+        alone = {key: usual[key] for key in usual.keys() & {'lr'}} | options
+        error = options and self._refusal(alone) and self._refusal(usual | options)
+        if error and not self._refusal(usual):
+            raise ConfigError(f'{self.stepper.__name__} refuses the options of {owner}: {error}')
+
+    def _refusal(self, arguments: dict[str, Any]) -> str | None:
+        if isinstance(betas := arguments.get('betas'), list | tuple):  # a group may hold (0, 0.9)
+            arguments = arguments | {'betas': tuple(float(b) if b == 0 else b for b in betas)}
+        try:
+            self.stepper([torch.nn.Parameter(torch.zeros(2, 2))], **arguments)
+        except Exception as error:  # optimizers raise all kinds
+            return f'{type(error).__name__}: {error}'
+        return None
 
     def default_rules(self) -> list[Rule]:
         """Return the rules that the class brings in a static `default_rules(arguments)`."""

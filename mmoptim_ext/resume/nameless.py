@@ -5,6 +5,7 @@ from typing import Any
 
 from ..checks import ConfigError
 from ..grouping.plan import Entry, Plan
+from ..grouping.rules.yolo import is_known_to_mmyolo, yolo_kind
 from ..runtime.freezing import frozen_by_model
 
 _MOMENTS = ('exp_avg', 'exp_avg_sq', 'momentum_buffer', 'square_avg', 'sum', 'exp_inf', 'state1')
@@ -40,6 +41,11 @@ def _orders(plan: Plan, saved: Mapping[str, Any]) -> Iterator[tuple[str, list[li
             yield "MAR's two groups", _split(entries, upstream)
             ours = [entry for entry in entries if entry.weight_decay_scale == 0]
             yield "the config's no-decay split", _split(entries, ours)
+        if len(groups) == 3 < len(entries):
+            v7 = [entry for entry in entries if is_known_to_mmyolo(entry.tensor)]
+            for held in (v7, [entry for entry in v7 if not entry.name.endswith('implicit')]):
+                kinds = [[e for e in held if yolo_kind(e.tensor) == kind] for kind in range(3)]
+                yield "YOLO's three groups", kinds
 
 
 def names_by_order(plan: Plan, saved: Mapping[str, Any]) -> list[list[str]]:
@@ -49,8 +55,8 @@ def names_by_order(plan: Plan, saved: Mapping[str, Any]) -> list[list[str]]:
     keys = [key for group in groups for key in group['params']]
     fits: dict[tuple[str, ...], list[list[str]]] = {}
     problem = (
-        f'it has {len(keys)} tensors in {len(groups)} groups, which is no layout that the stock or '
-        f"MAR's constructor would give this model of {len(plan.entries)} tensors"
+        f'it has {len(keys)} tensors in {len(groups)} groups, which is no layout that the stock, '
+        f"MAR's or YOLO's constructor would give this model of {len(plan.entries)} tensors"
     )
     for label, layout in _orders(plan, saved):
         if [len(group) for group in layout] != sizes:

@@ -1,9 +1,12 @@
-"""Shipped configs and models of mmpretrain, mmdet and mmseg, with their own code as the oracle."""
+"""Shipped configs and models of OpenMMLab's packages, with their own code as the oracle."""
+
+import re
+from pathlib import Path
 
 import pytest
 from mmengine import Config
 
-from benchmarks.shipped_configs import build_model, config_folder, differences, in_scope, settings
+from benchmarks.shipped_configs import build_model, config_folder, differences, in_scope, translate
 from mmoptim_ext import param_groups
 
 for package in ('mmpretrain', 'mmdet', 'mmseg'):
@@ -26,6 +29,10 @@ mmseg/mask2former/mask2former_swin-t_8xb2-160k_ade20k-512x512.py
 mmseg/convnext/convnext-tiny_upernet_8xb2-amp-160k_ade20k-512x512.py
 mmseg/beit/beit-base_upernet_8xb2-160k_ade20k-640x640.py
 mmseg/mae/mae-base_upernet_8xb2-amp-160k_ade20k-512x512.py
+mmpose/body_2d_keypoint/rtmo/coco/rtmo-s_8xb32-600e_coco-640x640.py
+mmpose/body_2d_keypoint/topdown_heatmap/coco/td-hm_ViTPose-small_8xb64-210e_coco-256x192.py
+mmyolo/yolov5/yolov5_n-v61_syncbn_fast_8xb16-300e_coco.py
+mmyolo/yolov7/yolov7_tiny_syncbn_fast_8x16b-300e_coco.py
 """
 
 
@@ -37,9 +44,34 @@ def load(path):
 @pytest.mark.parametrize('path', SAMPLE.split())
 def test_a_shipped_config_keeps_its_values_under_our_constructor(path):
     package, cfg = load(path)
-    assert cfg.optim_wrapper.paramwise_cfg
+    assert cfg.optim_wrapper.get('paramwise_cfg') or cfg.optim_wrapper.constructor
     with in_scope(package):
-        assert differences(cfg, build_model(cfg)) == []
+        assert differences(build_model(cfg), cfg.optim_wrapper, translate(cfg.optim_wrapper)) == []
+
+
+@pytest.mark.parametrize(
+    ('recipe', 'path'),
+    [
+        (
+            'tsm',
+            'mmaction/recognition/tsm/tsm_imagenet-pretrained-r50_8xb16-1x1x8-50e_kinetics400-rgb.py',
+        ),
+        (
+            'video_swin',
+            'mmaction/recognition/swin/swin-tiny-p244-w877_in1k-pre_8xb8-amp-32x2x1-30e_kinetics400-rgb.py',
+        ),
+        ('yolov6', 'mmyolo/yolov6/yolov6_m_syncbn_fast_8xb32-300e_coco.py'),
+    ],
+)
+def test_a_recipe_in_the_manual_gives_the_packages_values(recipe, path):
+    manual = {}
+    page = (Path(__file__).parents[2] / 'docs/recipes.md').read_text()
+    exec('\n'.join(re.findall(r'^```python\n(.*?)^```', page, re.DOTALL | re.MULTILINE)), manual)
+    package, cfg = load(path)
+    manual[recipe]['paramwise_cfg']['strict'] = True
+    with in_scope(package):
+        theirs = cfg.optim_wrapper
+        assert differences(build_model(cfg), theirs, {**theirs, **manual[recipe]}) == []
 
 
 @pytest.mark.parametrize(
@@ -53,18 +85,7 @@ def test_stage_wise_decay_equals_the_packages_own(path):
     package, cfg = load(path)
     cfg.optim_wrapper.paramwise_cfg.decay_type = 'stage_wise'
     with in_scope(package):
-        assert differences(cfg, build_model(cfg)) == []
-
-
-def test_the_grouped_constructor_keeps_mmpretrains_decay_under_layer_decay():
-    package, cfg = load('mmpretrain/mae/benchmarks/vit-base-p16_8xb128-coslr-100e_in1k.py')
-    with in_scope(package):
-        model = build_model(cfg)
-        theirs, ours = (
-            {n: s['weight_decay'] for n, s in settings(model, cfg.optim_wrapper, name).items()}
-            for name in (cfg.optim_wrapper.constructor, 'GroupedOptimWrapperConstructor')
-        )
-    assert ours == theirs
+        assert differences(build_model(cfg), cfg.optim_wrapper, translate(cfg.optim_wrapper)) == []
 
 
 def classifier(**backbone):
@@ -112,3 +133,19 @@ def test_a_depth_that_mmpretrain_declines_is_read_from_the_structure():
     found = lrs(classifier(type='ResNet', depth=18))
     names = ['backbone.conv1.weight', 'backbone.layer4.1.conv1.weight', 'head.fc.weight']
     assert [found[name] for name in names] == [0.5**9, 0.5, 1]
+
+
+@pytest.mark.parametrize('package', ['mmpretrain', 'mmseg', 'mmpose'])
+def test_hrnet_has_a_layer_for_each_bottleneck_and_each_module(package):
+    _, cfg = load('mmseg/_base_/models/fcn_hr18.py')
+    with in_scope(package):
+        model = build_model(Config(dict(model=dict(type='HRNet', extra=cfg.model.backbone.extra))))
+    exponents = {'conv': 13, 'bn': 13, 'transition1': 8, 'transition2': 7, 'transition3': 3}
+    blocks = [
+        f'{stage}.{i}.'
+        for stage, n in dict(layer1=4, stage2=1, stage3=4, stage4=3).items()
+        for i in range(n)
+    ]
+    exponents |= {block: 12 - index for index, block in enumerate(blocks)}
+    for name, lr in lrs(model).items():
+        assert [lr] == [0.5**e for start, e in exponents.items() if name.startswith(start)], name

@@ -24,10 +24,10 @@ class Tower:
     def names(self) -> list[str]:
         return list(self.shapes)
 
-    def structure(self) -> Structure:
-        structure = read_structure(self.module, self.shapes, self.idle)
+    def structure(self, num_layers: int = 0) -> Structure:
+        structure = read_structure(self.module, self.shapes, self.idle, num_layers)
         for doubt in structure.doubts:
-            self.warn(f'Layer decay had to guess: {doubt}. If that is wrong, set layer_map.')
+            self.warn(f'Layer decay had to guess: {doubt}. If that is wrong, write a LayerMap.')
         return structure
 
 
@@ -77,7 +77,7 @@ class BlocksMap(_CountedMap):
     """One layer for each block: the formula of BEiT, MAE and DINOv2."""
 
     def exponents(self, tower: Tower) -> dict[str, int]:
-        structure = tower.structure()
+        structure = tower.structure(self.num_layers)
         depths = structure.depths
         if self.num_layers not in (0, sum(depths)):
             tower.warn(f'num_layers is {self.num_layers}, but the model has {sum(depths)} blocks.')

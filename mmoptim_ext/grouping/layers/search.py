@@ -4,12 +4,11 @@ from collections.abc import Callable, Collection
 
 from torch import nn
 
-from ...checks import ConfigError
 from ..effects import Context
 from ..tensors import TensorInfo, children, join, relative, walk
 from .maps import Tower
 from .protocols import offered_by
-from .stacks import STEM_WORDS, find_towers
+from .stacks import STEM_WORDS, SeveralTowers, find_towers
 from .tree import Node, words
 
 _TEACHER_WORDS = {'teacher', 'ema', 'momentum', 'target'}
@@ -21,7 +20,7 @@ class Search:
     def __init__(self, context: Context, covered: Collection[TensorInfo]) -> None:
         self.context = context
         self.modules = {path: chain[-1] for path, chain in walk(context.model)}
-        self.tensors = {name: tensor for tensor in context.tensors for name in tensor.names}
+        self.tensors = context.by_name
         self.active = {t for t in covered if not context.is_frozen(t) and t not in context.layered}
 
     def tensors_in(self, path: str) -> dict[str, TensorInfo]:
@@ -90,5 +89,8 @@ class Search:
         paths = [*distinct.values()]
         paths = [*filter(self._is_active, paths)] or paths[:1]
         if len(paths) > 1:
-            raise ConfigError(f'it has {len(paths)} {what}: {", ".join(paths)}')
+            raise SeveralTowers(
+                f'it has {len(paths)} {what}: {", ".join(paths)}',
+                [join(path, '*') for path in paths],
+            )
         return paths[0] if paths else None

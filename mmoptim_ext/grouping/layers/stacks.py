@@ -5,7 +5,7 @@ not just a part of a stem or a head.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -14,7 +14,7 @@ from ...checks import ConfigError
 from ..tensors import join
 from .tree import Node, words
 
-HEAD_WORDS = {'head', 'heads', 'neck', 'classifier', 'pooler', 'predictor', 'projector'}
+HEAD_WORDS = {'head', 'heads', 'neck', 'classifier', 'pooler', 'predictor', 'projector', 'fpn'}
 STEM_WORDS = {'stem', 'patch', 'emb', 'embed', 'embeds', 'embedding', 'embeddings'}
 DOWN_WORDS = {'down', 'downs', 'downsample', 'downsamples', 'downsampling', 'merge', 'merges'}
 DOWN_WORDS |= {'merging', 'transition', 'transitions'}
@@ -23,6 +23,14 @@ _STAGE_WORDS = {'stage', 'stages', 'level', 'levels'}
 # The members of these lists run side by side, not one after another.
 _PARALLEL_WORDS = {'expert', 'experts', 'heads', 'branch', 'branches', 'tower', 'towers'}
 _PARALLEL_WORDS |= {'backbones', 'models', 'adapters'}
+
+
+class SeveralTowers(ConfigError):
+    """`lists` has a pattern for the blocks of each tower, the largest tower first."""
+
+    def __init__(self, message: str, lists: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.lists = lists
 
 
 @dataclass(eq=False)
@@ -170,10 +178,19 @@ def _stack(parent: Node, prefix: str, run: list[Node]) -> Stack | None:
     return Stack(label, parent, [(parent, blocks)]) if blocks else None
 
 
+def _joined_runs(node: Node) -> dict[str, list[Node]]:
+    """`layer1` is the first stage of a list that starts at `stage2`."""
+    runs = node.runs()
+    first, rest = ([member.name for member in runs.get(key, ())] for key in ('layer', 'stage'))
+    if first == ['layer1'] and rest[:1] == ['stage2']:
+        runs['stage'][:0] = runs.pop('layer')
+    return runs
+
+
 def find_stacks(node: Node) -> Iterator[Stack]:
     """Yield the outermost stacks below a node."""
     taken: set[Node] = set()
-    for prefix, run in node.runs().items():
+    for prefix, run in _joined_runs(node).items():
         if stack := _stack(node, prefix, run):
             taken.update(stack.blocks, (stage for stage, _ in stack.stages))
             yield stack
@@ -199,12 +216,19 @@ def find_towers(root: Node) -> list[Stack]:
     return stacks
 
 
-def pick_tower(towers: list[Stack], idle: Collection[str]) -> Stack:
-    """Return the only tower. One whose tensors are all `idle`, as a teacher's are, is no rival."""
+def pick_tower(towers: list[Stack], idle: Collection[str], num_layers: int = 0) -> Stack:
+    """Return the only tower. One whose tensors are all `idle`, as a teacher's are, is no rival.
+
+    Of several lists in one module, the trunk is the one with `num_layers` blocks.
+    """
     towers = [t for t in towers if any(name not in idle for name in t.names)] or towers
     if not towers:
         raise ConfigError('it has no numbered list of blocks')
+    if len({tower.parent.path.rpartition('.')[0] for tower in towers}) == 1:
+        towers = [tower for tower in towers if len(tower.blocks) == num_layers] or towers
     if len(towers) > 1:
         labels = ', '.join(tower.label or 'its own list' for tower in towers)
-        raise ConfigError(f'it has {len(towers)} towers, with blocks in {labels}')
+        by_size = sorted(towers, key=lambda tower: -len(tower.names))
+        lists = [tower.label + '*' * (tower.label != tower.parent.path) for tower in by_size]
+        raise SeveralTowers(f'it has {len(towers)} towers, with blocks in {labels}', lists)
     return towers[0]

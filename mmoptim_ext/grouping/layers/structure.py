@@ -105,7 +105,10 @@ class _Placer:
         in_stage = in_stage or node in self.stages
         first, end = self.span[node]
         for name, shape in node.own.items():
-            self._put([join(node.path, name)], first if _tensor_runs_first(name, shape) else end)
+            # Beside a second list, an embedding of pyramid levels is that list's.
+            is_foreign = self.foreign and 'level' in words(name)
+            early = _tensor_runs_first(name, shape) and not is_foreign
+            self._put([join(node.path, name)], first if early else end)
         position = first
         for kid in node.kids:
             if kid in self.span:
@@ -195,11 +198,13 @@ class _Placer:
         return series
 
 
-def read_structure(module: nn.Module, shapes: Shapes, idle: Collection[str] = ()) -> Structure:
+def read_structure(
+    module: nn.Module, shapes: Shapes, idle: Collection[str] = (), num_layers: int = 0
+) -> Structure:
     """Place the tensors of `module`. A tower whose tensors are all `idle` is passed over."""
     root = Node(module, shapes)
     towers = find_towers(root)
-    stack = pick_tower(towers, idle)
+    stack = pick_tower(towers, idle, num_layers)
     placer = _Placer(root, stack, [tower for tower in towers if tower is not stack])
     return Structure(
         depths=[len(blocks) for _, blocks in stack.stages],

@@ -3,23 +3,22 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from ...checks import ConfigError, number, some, unknown
+from ...checks import ConfigError, count, number, some, unknown
 from ...registry import LAYER_MAPS, build
 from ..effects import Context, Effect, Rule, Source
+from ..layers.advice import advise, stem_of
 from ..layers.maps import BlocksMap, LayerMap
 from ..layers.protocols import PROTOCOLS, offered_by
 from ..layers.search import Search
+from ..layers.stacks import SeveralTowers
 from ..tensors import TensorInfo, join, relative
+from .patterns import with_segments
 from .selectors import Selector
-
-_NAME_A_TOWER = (
-    'Name each tower in a rule, as in rules=[dict(match=NAME, layer_decay_rate=0.75)], or set '
-    'layer_map.'
-)
 
 
 def _layer_map(cfg: Any) -> LayerMap | None:
@@ -54,17 +53,22 @@ class LayerDecayRule(Rule):
         min_lr_scale: float = 0.0,
         selector: Selector | None = None,
         key: str | None = None,
+        depths: Sequence[int] | None = None,
     ) -> None:
         self.label = f'{selector.label}: layer_decay_rate' if selector else 'layer_decay_rate'
         self.rate = number(self.label, rate, at_most=1, positive=True)
         self.layer_map = _layer_map(layer_map)
         self.min_lr_scale = number('min_lr_scale', min_lr_scale, at_most=1)
         self.selector, self.key = selector, key
+        if not isinstance(depths, list | tuple | None):
+            raise ConfigError(f'depths must list the blocks in each stage, not be {depths!r}.')
+        self.depths = [count('depths', depth, at_least=1) for depth in depths or ()]
         # After all freezing is known; and a tower's own rule before the model's.
         self.stage = 2 if selector else 3
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        covered = self.selector.select(context) if self.selector else context.tensors
+        selected = self.selector.select(context) if self.selector else context.by_name
+        covered = list(dict.fromkeys(selected.values()))
         if self.rate == 1:  # the user has asked for a flat lr
             context.layered.update(covered)
             return
@@ -72,7 +76,9 @@ class LayerDecayRule(Rule):
             context.warn(f'{self.label} does nothing: earlier rules cover all of its tensors.')
             return
         search = Search(context, covered)
-        for root, answer in self._answers(search, covered).items():
+        for root, answer in self._answers(search, list(selected), covered).items():
+            if self.selector and self.selector.match and not self.selector.exclude:
+                context.last_checks.append(partial(self._check_stem, search, root))
             context.layer_sources.append(f'rate {self.rate:g}, from {answer.source}')
             effects: dict[float, Effect] = {}
             for tensor in _below(root, covered):
@@ -92,12 +98,13 @@ class LayerDecayRule(Rule):
             lr_mult=max(factor, self.min_lr_scale),
         )
 
-    def _answers(self, search: Search, covered: list[TensorInfo]) -> dict[str, _Answer]:
+    def _answers(
+        self, search: Search, names: list[str], covered: list[TensorInfo]
+    ) -> dict[str, _Answer]:
         """Each `match` pattern is a tower; failing that, the patterns are the parts of one."""
         if self.selector is None:
             return {'': self._answer(search, '', covered)}
-        names = [name for tensor in covered for name in self.selector.names_in(tensor)]
-        matched = [[n for n in names if p.search(n)] for p in self.selector.match.values()]
+        matched = [with_segments(pattern, names) for pattern in self.selector.match]
         roots = [_root_of(search, group) for group in matched if group]
         if len(roots) > 1:
             with contextlib.suppress(ConfigError):
@@ -111,22 +118,36 @@ class LayerDecayRule(Rule):
             asked = None if self.layer_map else self._ask_model(search, root)
             answer = asked or self._ask_map(search, root)
         except ConfigError as error:
+            advice = advise(search, root, self.rate, error)
             raise ConfigError(
-                f'{self.label} cannot find the layers of {where}: {error}. {_NAME_A_TOWER}'
+                f'{self.label} cannot find the layers of {where}: {error}. {advice}'
             ) from None
         if all(answer.factor(tensor) == 1 for tensor in _below(root, covered)):
             raise ConfigError(
                 f'{self.label} found no layers in {where}: {answer.source} leaves every lr factor '
-                f'at 1. {_NAME_A_TOWER}'
+                f'at 1. {advise(search, root, self.rate)}'
             )
+        if self.depths and (found := search.tower(answer.path).structure().depths) != self.depths:
+            raise ConfigError(f'depths is {self.depths}, but the model has depths={found}.')
         # Whoever names a child `backbone` has said that the rest is a head.
         is_named = any(part.endswith('backbone') for part in answer.path.split('.'))
         if not is_named and (others := search.towers_outside(root, answer.path)):
             search.context.warn(
                 f'{self.label} covers only {answer.path}, so the blocks in {some(others)} keep the '
-                f'full lr. {_NAME_A_TOWER}'
+                'full lr. Give each tower a rule with its own `match` and layer_decay_rate.'
             )
         return answer
+
+    def _check_stem(self, search: Search, root: str) -> None:
+        context = search.context
+        stem = [tensor for tensor in stem_of(search, root) if not context.is_frozen(tensor)]
+        effects = [effect for tensor in stem for effect in context.effects[tensor]]
+        has_own_lr = any(effect.lr_mult != 1 or effect.lr is not None for effect in effects)
+        if stem and not has_own_lr and context.layered.isdisjoint(stem):
+            context.warn(
+                f'{self.label} leaves out the stem, so {some(t.name for t in stem)} keep the full '
+                'lr. Add them to its `match`.'
+            )
 
     def _ask_model(self, search: Search, root: str) -> _Answer | None:
         path: str | None = root
@@ -150,7 +171,11 @@ class LayerDecayRule(Rule):
         name = next((k for k, v in LAYER_MAPS.module_dict.items() if v is type(layer_map)), None)
         source = f'the {name!r} map' if name else type(layer_map).__name__
         tower = search.tower(path)
-        factors = layer_map.factors(tower, self.rate)
+        try:
+            factors = layer_map.factors(tower, self.rate)
+        except SeveralTowers as error:
+            error.lists = [join(path, pattern) for pattern in error.lists]
+            raise
         if strays := sorted(factors.keys() - tower.shapes.keys()):
             raise ConfigError(f'{source} returns names that are not in tower.names: {some(strays)}')
         return _Answer(f'{source} of {path or "the model"}', path, factors)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ...checks import some, suggest
 from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo, join, walk
-from .selectors import suggest_name
+from .selectors import spelling_hint
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,13 +93,13 @@ class UserListed(Rule):
         self.names = names
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        by_name = {name: tensor for tensor in context.tensors for name in tensor.names}
+        by_name = context.by_name
         for word in self.keywords:
             found = dict.fromkeys(tensor for name, tensor in by_name.items() if word in name)
             effect = _no_decay(f'no_decay_keywords {word!r}', 'no_decay_keywords')
             yield from ((tensor, effect) for tensor in found)
             if not found:
-                hint = suggest_name(word, context.tensors)
+                hint = spelling_hint(word, context)
                 context.warn(f'no_decay_keywords: {word!r} matches no tensor.{hint}')
         for name in self.names:
             if name in by_name:

@@ -7,19 +7,10 @@ from typing import Any
 
 from ...checks import ConfigError, count, strings, suggest
 from ..effects import Context, Effect, Rule, Source
-from ..tensors import TensorInfo, class_names
+from ..tensors import TensorInfo
+from .patterns import with_regex, with_segments
 
 SELECTOR_KEYS = ('match', 'regex', 'module', 'min_ndim', 'max_ndim', 'exclude')
-
-
-def segment_pattern(pattern: str) -> re.Pattern:
-    """Compile a run of whole dotted segments, in which `*` stays inside its segment.
-
-    >>> [bool(segment_pattern('blocks.1').search(n)) for n in ('a.blocks.1.w', 'blocks.10.w')]
-    [True, False]
-    """
-    body = '[^.]*'.join(map(re.escape, pattern.strip().strip('.').split('*')))
-    return re.compile(rf'(?<![^.]){body}(?![^.])')
 
 
 def name_runs(tensors: Iterable[TensorInfo], length: int) -> set[str]:
@@ -30,6 +21,11 @@ def name_runs(tensors: Iterable[TensorInfo], length: int) -> set[str]:
 
 def suggest_name(pattern: str, tensors: Iterable[TensorInfo]) -> str:
     return suggest(pattern, sorted(name_runs(tensors, pattern.strip('.').count('.') + 1)))
+
+
+def spelling_hint(pattern: str, context: Context) -> str:
+    """`suggest_name` reads every name, so only the first warnings get its answer."""
+    return suggest_name(pattern, context.tensors) if len(context.warnings) < 20 else ''
 
 
 def _patterns(key: str, value: Any) -> tuple[str, ...]:
@@ -45,10 +41,8 @@ class Selector:
         given = {key: cfg[key] for key in SELECTOR_KEYS if cfg.get(key) is not None}
         shown = ', '.join(f'{key}={value!r}' for key, value in given.items())
         self.label = f'{label} ({shown or "every tensor"})'
-        self.match = {p: segment_pattern(p) for p in _patterns(f'{label}.match', cfg.get('match'))}
-        self.exclude = {
-            p: segment_pattern(p) for p in _patterns(f'{label}.exclude', cfg.get('exclude'))
-        }
+        self.match = _patterns(f'{label}.match', cfg.get('match'))
+        self.exclude = _patterns(f'{label}.exclude', cfg.get('exclude'))
         try:
             self.regex = [re.compile(p) for p in strings(f'{label}.regex', cfg.get('regex'))]
         except re.error as error:
@@ -63,46 +57,38 @@ class Selector:
             if key in given and given[key] in ([], ()):
                 raise ConfigError(f'{label}.{key} is empty, so the rule selects nothing.')
 
-    def names_in(self, tensor: TensorInfo) -> list[str]:
-        """Return those of the tensor's names under which it is selected."""
-        if not self.min_ndim <= tensor.ndim <= self.max_ndim:
-            return []
-        if any(p.search(name) for p in self.exclude.values() for name in tensor.names):
-            return []
-        return [
-            name
-            for name, chain in zip(tensor.names, tensor.owners)
-            if (not self.match or any(p.search(name) for p in self.match.values()))
-            and (not self.regex or any(p.search(name) for p in self.regex))
-            and (not self.modules or any(class_names(type(m)) & {*self.modules} for m in chain))
+    def select(self, context: Context) -> dict[str, TensorInfo]:
+        """Return the selected tensors by the names that fit; it is an error if there are none."""
+        tensors = context.by_name
+        found = {text: with_segments(text, tensors) for text in (*self.match, *self.exclude)}
+        names = [n for text in self.match for n in found[text]] if self.match else list(tensors)
+        if self.regex:
+            names = [name for regex in self.regex for name in with_regex(regex, names)]
+        if self.modules:
+            names = [name for name in names if not context.classes[name].isdisjoint(self.modules)]
+        excluded = {tensors[name] for text in self.exclude for name in found[text]}
+        selected = {
+            name: tensor
+            for name in names
+            if (tensor := tensors[name]) not in excluded
+            and self.min_ndim <= tensor.ndim <= self.max_ndim
+        }
+        dead = [
+            f'No name has the whole segments {text!r}.{spelling_hint(text, context)}'
+            for text in found
+            if not found[text]
         ]
-
-    def select(self, context: Context) -> list[TensorInfo]:
-        """Return the selected tensors; it is an error if there are none."""
-        selected = [tensor for tensor in context.tensors if self.names_in(tensor)]
-        dead = self._dead_patterns(context.tensors)
+        dead += [
+            f'No module with tensors is a {name}.'
+            + suggest(name, sorted(frozenset().union(*context.classes.values())))
+            for name in self.modules
+            if not any(name in classes for classes in context.classes.values())
+        ]
         if not selected:
             raise ConfigError(f'{self.label} selects no tensor. {" ".join(dead)}'.strip())
         for message in dead:
             context.warn(f'{self.label}: {message}')
         return selected
-
-    def _dead_patterns(self, tensors: list[TensorInfo]) -> list[str]:
-        names = [name for tensor in tensors for name in tensor.names]
-        dead = [
-            f'No name has the whole segments {text!r}.{suggest_name(text, tensors)}'
-            for text, pattern in (self.match | self.exclude).items()
-            if not any(map(pattern.search, names))
-        ]
-        if self.modules:
-            kinds = {type(m) for tensor in tensors for chain in tensor.owners for m in chain}
-            classes = sorted({name for kind in kinds for name in class_names(kind)})
-            dead += [
-                f'No module with tensors is a {name}.{suggest(name, classes)}'
-                for name in self.modules
-                if name not in classes
-            ]
-        return dead
 
 
 class SelectRule(Rule):
@@ -113,7 +99,7 @@ class SelectRule(Rule):
         self.shared_effect = effect
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        return [(tensor, self.shared_effect) for tensor in self.selector.select(context)]
+        return dict.fromkeys(self.selector.select(context).values(), self.shared_effect).items()
 
 
 class RegisteredRule(Rule):

@@ -1,14 +1,17 @@
 """MMEngine's own `paramwise_cfg` keys, as one rule with MMEngine's precedence and quirks."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from ...checks import ConfigError, nearest, number
+from ...checks import ConfigError, flag, nearest, number, some
 from ..effects import Context, Effect, Rule, Source
+from ..plan import Plan
 from ..tensors import TensorInfo, class_names
-from .selectors import suggest_name
+from .selectors import spelling_hint
 
 _FACTORS = (
     'bias_lr_mult',
@@ -22,7 +25,7 @@ STOCK_KEYS = ('custom_keys', 'bypass_duplicate', *_FACTORS)
 _VALUES = ('lr_mult', 'decay_mult', 'lr', 'weight_decay')
 _NORMS = {'_BatchNorm', '_InstanceNorm', 'GroupNorm', 'LayerNorm'}
 # In a custom_keys entry these would reach the group, where nothing reads them.
-_RULE_ONLY = ('freeze', 'freeze_until', 'options', 'layer_decay_rate')
+_RULE_ONLY = ('freeze', 'freeze_until', 'options', 'extra_options', 'layer_decay_rate')
 
 
 def is_mmcv_dcn(module: nn.Module) -> bool:
@@ -50,6 +53,7 @@ class StockRule(Rule):
     def __init__(self, cfg: Mapping[str, Any], option_names: Collection[str] = ()) -> None:
         self.factors = {key: number(key, cfg[key]) for key in _FACTORS if key in cfg}
         self.option_names = option_names
+        self.forced = flag('force_default_settings', cfg.get('force_default_settings') or False)
         entries = cfg.get('custom_keys', {})
         if not isinstance(entries, Mapping):
             raise ConfigError(f'custom_keys must be a dict, not {entries!r}.')
@@ -76,14 +80,18 @@ class StockRule(Rule):
         by_key = {key: _factor(key, factor) for key, factor in self.factors.items()}
         for tensor in context.tensors:
             name = _full_name(tensor)
-            custom = next((key for key in self.custom if key in name), None)
-            if custom is not None:
-                yield tensor, self.custom[custom]
-            elif by_key:
-                for candidates in self._candidates(tensor):
-                    key = next((k for k, holds in candidates if holds and k in by_key), None)
-                    if key is not None:
-                        yield tensor, by_key[key]
+            custom = next((effect for key, effect in self.custom.items() if key in name), None)
+            lr_key = decay_key = None
+            if by_key and (custom is None or self.forced):
+                lr_key, decay_key = (
+                    next((key for key, holds in candidates if holds and key in by_key), None)
+                    for candidates in self._candidates(tensor)
+                )
+            if custom is not None:  # a forced key takes the place of the entry's value
+                custom = replace(custom, lr_mult=1, lr=None) if lr_key else custom
+                custom = replace(custom, decay_mult=1, weight_decay=None) if decay_key else custom
+                yield tensor, custom
+            yield from ((tensor, by_key[key]) for key in (lr_key, decay_key) if key)
         self._review(context)
 
     @staticmethod
@@ -111,7 +119,7 @@ class StockRule(Rule):
         names = [_full_name(tensor) for tensor in context.tensors]
         for key, effect in self.custom.items():
             if not any(key in name for name in names):
-                hint = suggest_name(key, context.tensors)
+                hint = spelling_hint(key, context)
                 context.warn(f'custom_keys[{key!r}] matches no tensor.{hint}')
             for option in effect.options.keys() - {*self.option_names}:
                 meant = nearest(option, [*_VALUES, *self.option_names], cutoff=0.75)
@@ -125,3 +133,23 @@ class StockRule(Rule):
                 "dcn_offset_lr_mult has no offsets to act on: it sees only compiled mmcv's "
                 'deformable convolutions. dcn_lr_mult goes by names, and works on any model.'
             )
+
+
+def missed_norms(plan: Plan, cfg: Mapping[str, Any]) -> list[str]:
+    """Warn of norms that MMEngine's `norm_decay_mult` does not know, if no rule sees to them."""
+    missed = {
+        type(entry.tensor.module).__name__: None
+        for entry in plan.entries
+        if entry.weight_decay
+        and not entry.frozen
+        and re.search('Norm(alization)?(?![a-z])', type(entry.tensor.module).__name__)
+        and not class_names(type(entry.tensor.module)) & _NORMS
+        and all(e.decay_mult == 1 and e.weight_decay is None for e in entry.effects)
+        and all(e.source.key != 'custom_keys' for e in entry.effects)
+    }
+    if not missed or (factor := cfg.get('norm_decay_mult', 1)) == 1:
+        return []
+    return [
+        f'norm_decay_mult does not cover {some(missed)}, as in MMEngine, so they keep the full '
+        f'decay. Add rules=[dict(module={list(missed)}, decay_mult={factor})].'
+    ]

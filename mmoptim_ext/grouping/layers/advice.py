@@ -1,0 +1,53 @@
+"""What to tell a user whose layers were not found, or found only in part."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+from ...checks import ConfigError
+from ..tensors import TensorInfo, join
+from .search import Search
+from .stacks import STEM_WORDS, SeveralTowers
+from .structure import read_structure
+from .tree import words
+
+
+def advise(search: Search, root: str, rate: float, error: ConfigError | None = None) -> str:
+    """Return a sentence that says what will work for the module at `root`."""
+    if isinstance(error, SeveralTowers):
+        rules = [
+            f'dict({keys}, layer_decay_rate={rate:g})' for keys in _selectors(error.lists, root)
+        ]
+        return f'Say which is meant: in its place, write rules=[{", ".join(rules)}].'
+    with contextlib.suppress(ConfigError):
+        tower = search.tower(search.backbone(root) or root)
+        places = read_structure(tower.module, tower.shapes, tower.idle).places
+        if any(place.kind != 'top' for name, place in places.items() if name not in tower.idle):
+            return "Use layer_map='blocks' instead, which reads them from the structure."
+    return 'Give each layer a rule with an lr_mult, or write a LayerMap.'
+
+
+def _selectors(lists: Sequence[str], root: str) -> list[str]:
+    """Match each tower that has a module to itself. For the largest other, exclude its rivals."""
+    homes = {}
+    for own in lists:
+        prefixes = itertools.accumulate(own.split('.'), join)
+        others = [f'.{other}.' for other in lists if other != own]
+        homes[own] = next((p for p in prefixes if not any(f'.{p}.' in o for o in others)), own)
+    selectors = [f'match={home!r}' for own, home in homes.items() if home != own]
+    if trunk := next((own for own, home in homes.items() if home == own), None):
+        rivals = [home for own, home in homes.items() if own != trunk]
+        selectors.append(f'match={root!r}, ' * bool(root) + f'exclude={rivals}')
+    return selectors
+
+
+def stem_of(search: Search, root: str) -> list[TensorInfo]:
+    """Return the embeddings that feed the blocks at `root`, from there or from its parent."""
+    for path in (root, root.rpartition('.')[0]):
+        tower = search.tower(path)
+        with contextlib.suppress(ConfigError):
+            places = read_structure(tower.module, tower.shapes, tower.idle).places
+            if stem := [name for name, place in places.items() if place.kind == 'stem']:
+                is_named = any(words(name) & STEM_WORDS for name in stem)
+                return [search.tensors[join(path, name)] for name in stem if is_named]
+    return []

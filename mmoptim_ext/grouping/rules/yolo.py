@@ -1,0 +1,105 @@
+"""YOLO's three kinds of tensors, and the group that mmyolo's warm-up takes for the biases."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmengine.optim import BaseOptimWrapper
+from torch import nn
+
+from ...checks import ConfigError, some
+from ..effects import Context, Effect, Rule
+from ..plan import Entry
+from ..tensors import TensorInfo, class_names, list_tensors
+
+_HOOK = 'YOLOv5ParamSchedulerHook'
+_BIASES = 2  # the index of their group
+
+
+def yolo_kind(tensor: TensorInfo) -> int:
+    """Return mmyolo's group for a tensor: 0 for weights, 2 for biases, 1 for norms and the rest."""
+    leaf = tensor.name.rpartition('.')[2]
+    if leaf == 'bias':
+        return _BIASES
+    return int(leaf != 'weight' or '_NormBase' in class_names(type(tensor.module)))
+
+
+def is_known_to_mmyolo(tensor: TensorInfo) -> bool:
+    """mmyolo's constructors put no other tensors in the optimizer."""
+    return tensor.name.rpartition('.')[2] in ('weight', 'bias', 'implicit')
+
+
+class WeightsOnly(Rule):
+    stage = 1  # to see which tensors the user's rules have seen to
+
+    def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        unknown = [
+            tensor.name
+            for tensor in context.tensors
+            if not (is_known_to_mmyolo(tensor) or context.is_frozen(tensor))
+            and all(effect.source.key != 'rules' for effect in context.effects[tensor])
+        ]
+        if unknown:
+            leaves = sorted({name.rpartition('.')[2] for name in unknown})
+            context.warn(
+                f"mmyolo's constructors never train {some(unknown)}; this one does. Choose with "
+                f'rules=[dict(match={leaves}, freeze=True)], or the same with freeze=False.'
+            )
+        effect = Effect(reason='not the weight of a convolution or linear layer', decay_mult=0)
+        return [(tensor, effect) for tensor in context.tensors if yolo_kind(tensor)]
+
+
+def biases_third(groups: list[list[Entry]]) -> list[list[Entry]]:
+    """Split groups by kind, in mmyolo's order, with the largest group of biases at its place."""
+    weights, norms, biases = (
+        [part for group in groups if (part := [e for e in group if yolo_kind(e.tensor) == kind])]
+        for kind in range(3)
+    )
+    others = weights + norms
+    if biases and len(others) == 1 and len(others[0]) > 1:  # no norm trains, so fill their place
+        others = [others[0][:1], others[0][1:]]
+    biases.sort(key=len, reverse=True)
+    return others[:_BIASES] + biases + others[_BIASES:]
+
+
+def _warms_by_position(hook: Hook | Mapping[str, Any]) -> bool:
+    kind, settings = (
+        (hook.get('type'), hook) if isinstance(hook, Mapping) else (type(hook), vars(hook))
+    )
+    names = class_names(kind) if isinstance(kind, type) else str(kind).split('.')
+    return _HOOK in names and settings.get('warmup_bias_lr') != 0
+
+
+def check_bias_warmup(
+    hooks: Iterable[Hook | Mapping[str, Any] | None],
+    model: nn.Module,
+    wrapper: BaseOptimWrapper,
+    refuse: bool = False,
+) -> list[str]:
+    """Return warnings of what mmyolo's warm-up would get wrong, if it is among the hooks.
+
+    With `refuse`, it is an error if groups of ours would give weights the biases' warm-up.
+    """
+    if not any(map(_warms_by_position, filter(None, hooks))):
+        return []
+    groups = wrapper.optimizer.param_groups
+    index = {param: i for i, group in enumerate(groups) for param in group['params']}
+    trained = [t for t in list_tensors(model) if t.param.requires_grad and t.param in index]
+    misplaced = [t for t in trained if (yolo_kind(t) == _BIASES) != (index[t.param] == _BIASES)]
+    intruders = some(t.name for t in misplaced if index[t.param] == _BIASES)
+    start = f'{_HOOK} warms group {_BIASES} down from warmup_bias_lr and all others up from 0.'
+    if intruders or (misplaced and len(groups) <= _BIASES):
+        found = f'holds {intruders}' if intruders else 'does not exist'
+        message = (
+            f'{start} That group should be the biases, but it {found}. '
+            "Use constructor='YOLOOptimWrapperConstructor', or warmup_bias_lr=0."
+        )
+        if refuse and intruders and hasattr(wrapper, 'plan'):
+            raise ConfigError(message)
+        return [message]
+    if misplaced:
+        return [
+            f'{start} Rules have split the biases, so {some(t.name for t in misplaced)} warm up '
+            "from 0. To keep the biases together, give those rules exclude='bias'."
+        ]
+    return []
