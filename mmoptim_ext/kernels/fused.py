@@ -1,10 +1,11 @@
 """Torch's fused and foreach kernels. They are private, so every call to one is in this file.
 
-A fused kernel walks raw memory and checks almost nothing. The tensors of one call must share a
-device and a dtype, and those at one position must be dense and laid out alike. Callers see to
-that, and try a kernel against public operations before they rely on it.
+A fused kernel walks raw memory, and on a CPU checks almost nothing. The tensors of one call must
+share a device and a dtype, and those at one position must be dense, not empty, and have the same
+strides. Callers see to that, and try a kernel against public operations before they rely on it.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 DEVICE_TYPES = ('cpu', 'cuda')
 REFUSALS = (AttributeError, RuntimeError, TypeError)  # no such kernel, device or signature
+_MARKS_LISTS = torch.__version__ >= '2.6'
 
 Tensors = Sequence[Tensor]
 
@@ -23,6 +25,17 @@ def agree(ours: Tensors, theirs: Tensors) -> bool:
         torch.allclose(a, b, rtol=0, atol=max(1e-5, 4 * torch.finfo(ours[0].dtype).eps))
         for a, b in zip(ours, theirs, strict=True)
     )
+
+
+def report_refusal(error: Exception) -> None:
+    """A kernel checks its arguments before it changes any, so the plain step can take over."""
+    warnings.warn(f'A fused kernel gives way to the slower plain step: {error}', stacklevel=1)
+
+
+def mark_changed(tensors: Tensors) -> None:
+    """Tell autograd that a fused kernel has written to `tensors`, as the kernel does not."""
+    for some in [tensors] if _MARKS_LISTS else tensors:
+        torch.autograd.graph.increment_version(some)
 
 
 def subtract(tensors: Tensors, others: Tensors) -> None:

@@ -45,8 +45,9 @@ class FusedStep:
             if sorting is None or columns is None:
                 sorting = self._sortings[keys] = _Sorting(optimizer, live, keys)
                 _, columns = _gather(optimizer, sorting.fitting(live), keys)
-            sorting.run(type(optimizer), groups, columns)
-            plain += [groups[g] | {'params': params} for g, params in sorting.left(live).items()]
+            refused = sorting.run(type(optimizer), groups, columns)
+            left = [*sorting.left(live).items(), *refused]
+            plain += [groups[g] | {'params': params} for g, params in left]
         if plain:
             _step_plain(optimizer, plain)
 
@@ -74,6 +75,12 @@ class _Sorting:
 
         states, columns = _gather(optimizer, self.fitting(live), keys)
         self._same_layouts = layouts.snapshot([*chain(*columns)])
+        self._odd_strides = [
+            (c, i)
+            for c, column in enumerate(columns)
+            for i, tensor in enumerate(column)
+            if tensor.stride() != columns[0][i].stride()
+        ]
         is_counted = type(optimizer) is not SGD
         self._counters = _pool_counters(states, columns[0]) if is_counted else []
         self._steps = [state['step'] for state in states] if is_counted else []
@@ -97,11 +104,23 @@ class _Sorting:
         same_steps = all(map(operator.is_, self._steps, (state.get('step') for state in states)))
         return columns if same_steps and self._same_layouts(*chain(*columns)) else None
 
-    def run(self, cls: type, groups: list[Group], columns: list[list]) -> None:
+    def run(self, cls: type, groups: list[Group], columns: list[list]) -> list[tuple[int, list]]:
+        """Call the kernels. Return the group and the tensors of each call that was refused."""
+        for c, i in self._odd_strides:
+            columns[c][i] = layouts.restride(columns[c][i], columns[0][i])
         for counters in self._counters:
             counters += 1
+        refused = []
         for g, part in self._calls:
-            _run_kernel(cls, groups[g], self._steps[part], [column[part] for column in columns])
+            try:
+                _run_kernel(cls, groups[g], self._steps[part], [column[part] for column in columns])
+            except fused.REFUSALS as error:
+                fused.report_refusal(error)
+                refused.append((g, columns[0][part]))
+                for step in self._steps[part]:
+                    step -= 1
+        fused.mark_changed(columns[0])
+        return refused
 
 
 def _may_fuse(group: Group) -> bool:
@@ -122,10 +141,11 @@ def _state_keys(cls: type, group: Group) -> Keys:
 def _prepare(optimizer: Optimizer, param: Tensor, keys: Keys) -> bool:
     """Say whether `param` fits a kernel, and start Adam's state for it if so.
 
-    SGD's first momentum is left to the plain step: its kernel starts all tensors or none.
+    SGD's first momentum is left to the plain step: its kernel starts all tensors or none. So is an
+    empty tensor, which torch 2.1's CUDA kernels mishandle at the end of a list.
     """
     cls: type = type(optimizer)
-    if not kernel_works(cls, param.device, param.dtype):
+    if not (param.numel() and kernel_works(cls, param.device, param.dtype)):
         return False
     state = optimizer.state[param] if keys else {}
     if not state and 'exp_avg' in keys and layouts.alike([param, param.grad]):

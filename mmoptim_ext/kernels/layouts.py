@@ -21,6 +21,15 @@ def alike(tensors: Sequence[Any]) -> bool:
     )
 
 
+def restride(tensor: Tensor, like: Tensor) -> Tensor:
+    """View `tensor` with the strides of `like`, to which it is alike.
+
+    They can differ in a dimension of size 1. That moves no element, but up to torch 2.4 CUDA's
+    kernels refuse it.
+    """
+    return tensor.as_strided(like.shape, like.stride())
+
+
 def snapshot(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a test of whether its arguments have the layouts that `tensors` have now.
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import fused
-from ..kernels.layouts import PLAIN_TYPES
+from ..kernels.fused_step import kernel_works
+from ..kernels.layouts import PLAIN_TYPES, restride
 
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19
@@ -236,15 +237,23 @@ def _turn_into_updates(settings: Settings, step: Tensor, *columns: Sequence[Tens
         'betas': (settings.beta1, settings.beta2),
         'eps': settings.eps,
     }
-    fused.adam(options, [step] * len(columns[0]), *columns, decoupled=True)
+    if 1 in (first := columns[0][0]).shape:
+        columns = tuple([restride(tensor, first) for tensor in column] for column in columns)
+    try:
+        fused.adam(options, [step] * len(columns[0]), *columns, decoupled=True)
+    except fused.REFUSALS as error:
+        fused.report_refusal(error)
+        for slot in map(Slot, *columns):
+            _update_moments(slot, settings)
+            slot.weight.copy_(_direction(slot, settings))
 
 
 @functools.cache
 def _kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
     """Try the fast path against the plain one, once for each device and dtype."""
-    if device.type not in fused.DEVICE_TYPES:
-        return False
     wide = torch.promote_types(dtype, torch.float32)
+    if not kernel_works(torch.optim.AdamW, device, wide):
+        return False
     ramp = torch.linspace(0.5, 1.5, 150, dtype=wide, device=device).view(2, -1)
     whole = ramp.to(dtype), ramp.cos().to(dtype), ramp.sin(), ramp.square()
     fast, plain = ([Slot(*(t[i].clone() for t in whole)) for i in range(2)] for _ in range(2))

@@ -191,7 +191,7 @@ def test_only_the_tensor_that_does_not_fit_leaves_the_kernel(case, fused_tensors
     train(optimizer, params, range(3))
     fused_tensors.clear()
     train(optimizer, params, [3], transposed_gradient)
-    assert [id(p) for p in fused_tensors] == [id(params[i]) for i in (0, 1, 2, 4)]
+    assert [id(p) for p in fused_tensors] == [id(params[i]) for i in (0, 1, 4)]  # 2 is empty
     assert type(optimizer) is CASES[case][0]
     assert all(group['fused'] for group in optimizer.param_groups)
 

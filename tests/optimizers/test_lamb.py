@@ -317,7 +317,7 @@ def test_scratch_is_no_larger_than_the_largest_tensor_or_32_mb(dtype, with_gaps)
 
 
 @needs_cuda
-def test_a_step_never_waits_for_the_gpu():
+def test_a_step_never_waits_for_cuda():
     params = make_params(device='cuda')
     optimizer = FastLamb(params)
     train(optimizer, params, [0])
