@@ -11,6 +11,7 @@ from mmengine.registry import OPTIMIZERS
 from torch import Tensor
 
 from ..checks import flag, number
+from ..compat.wrappers import never_compiled
 from ..kernels.layouts import PLAIN_TYPES, snapshot
 from ..registry import register
 from . import lamb_update, shards
@@ -90,6 +91,7 @@ class FastLamb(Float32StateOptimizer):
                 if saved := self.state.get(param):
                     saved['step'] = int(saved.get('step', shared_step))
 
+    @never_compiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

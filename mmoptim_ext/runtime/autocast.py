@@ -29,7 +29,9 @@ class AutocastOptimWrapper(OptimWrapper):
     Args:
         loss_scale: `'dynamic'`, a number for a static scale, a dict of `GradScaler` arguments,
             or None for no scaling. An update whose scaled gradients overflow is skipped.
-        dtype: `'bfloat16'` or `'float16'`. The default is bfloat16 on a CPU, else float16.
+            With bfloat16 weights nothing is scaled.
+        dtype: `'bfloat16'` or `'float16'`. The default is bfloat16 on a CPU and for bfloat16
+            weights, else float16.
         use_fsdp: Check for overflow across ranks. Turned on when the parameters are FSDP's.
         **kwargs: `optimizer`, `accumulative_counts` and `clip_grad`, as for `OptimWrapper`.
     """
@@ -43,12 +45,24 @@ class AutocastOptimWrapper(OptimWrapper):
     ) -> None:
         super().__init__(**kwargs)
         self.use_fsdp = flag('use_fsdp', use_fsdp) or any(map(is_flat_view, self._params()))
-        self.cast_dtype = _read_dtype(dtype)
+        self._first = next(self._params(), None)  # compiled code that read the groups would see lr
+        dtypes = {param.dtype for param in self._params()}
+        default = torch.bfloat16 if torch.bfloat16 in dtypes else None
+        self.cast_dtype = _read_dtype(dtype) or default
         self._casts = _can_autocast(self._device_type(), self.cast_dtype)
 
         arguments, self._static_scale = _read_loss_scale(loss_scale)
+        if torch.bfloat16 in dtypes and arguments.get('enabled', True):
+            # CUDA's scaler refuses bfloat16 gradients, and only float16 activations need it.
+            if self.cast_dtype != torch.float16:
+                arguments = arguments | {'enabled': False}
+            elif self._device_type() != 'cpu':
+                raise ConfigError(
+                    "loss_scale cannot be used with bfloat16 weights. Use dtype='bfloat16', which "
+                    'needs no scaling, or keep the weights in float32.'
+                )
         self.loss_scaler = _build_scaler(self._device_type(), arguments, self.use_fsdp)
-        if self.loss_scaler.is_enabled() and any(p.dtype == torch.float16 for p in self._params()):
+        if self.loss_scaler.is_enabled() and torch.float16 in dtypes:
             raise ConfigError(
                 'loss_scale cannot be used with float16 weights: their gradients would underflow '
                 'again when unscaled. Keep the weights in float32, or set loss_scale=None.'
@@ -58,7 +72,7 @@ class AutocastOptimWrapper(OptimWrapper):
         return (param for group in self.optimizer.param_groups for param in group['params'])
 
     def _device_type(self) -> str:
-        param = next(self._params(), None)
+        param = self._first
         # FSDP may keep the parameters on the CPU and compute elsewhere.
         if param is None or param.is_meta or (self.use_fsdp and param.is_cpu):
             return get_device()

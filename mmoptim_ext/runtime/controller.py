@@ -63,6 +63,7 @@ class Controller:
             controller.override_wrapper(_ATTRIBUTE, controller)
             controller.override_wrapper('step', controller._wrapper_step)
             controller.override_wrapper('backward', controller._backward)
+            controller.override_wrapper('zero_grad', controller._zero_grad)
             controller.override_wrapper('get_lr', controller._get_lr)
         controller.clock.read_wrapper(target)
         return controller
@@ -171,6 +172,7 @@ class Controller:
         self.start()
         return self._original(self.wrapper, 'get_lr')()
 
+    @never_compiled
     def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._before_backward()
         return self._original(self.wrapper, 'backward')(loss, *args, **kwargs)
@@ -180,7 +182,12 @@ class Controller:
         self.start()
         self.clock.iteration += 1
 
+    @never_compiled  # torch 2.1 makes an optimizer that compiled code has seen `capturable`
+    def _zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original(self.wrapper, 'zero_grad')(*args, **kwargs)
+
     @counts_its_calls
+    @never_compiled  # or each new lr would be compiled again
     def _wrapper_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._update(self._original(self.wrapper, 'step'), *args, **kwargs)
 
@@ -249,6 +256,8 @@ class Controller:
         result = self._original(self.optimizer, 'load_state_dict')(saved, *args, **kwargs)
         self._is_counted = record.get('updates') is not None
         self.clock.update = record['updates'] if self._is_counted else _most_steps(saved)
+        for part in self.parts.values():
+            part.after_load()
         self.restart()
         return result
 

@@ -11,7 +11,6 @@ from ..compat.ddp import rebuild_reducer
 from ..grouping.plan import Entry, Plan
 from ..grouping.tensors import fsdp_units, unwrap, walk
 from ..logs import warn
-from .clock import Clock
 from .part import Part
 
 _HOLD = '_statistics_hold'
@@ -50,8 +49,8 @@ class _StatisticsHold:
     """Runs a norm layer in eval mode. It is done per call, as the loops keep calling train()."""
 
     def __init__(self, norm: nn.Module) -> None:
-        self.clock = Clock()
         self.until = 0.0
+        self.is_on = False  # torch.compile would compile the model again for each count it read
         self.was_training = True
         vars(norm)[_HOLD] = self
         norm.register_forward_pre_hook(self.before)
@@ -59,7 +58,7 @@ class _StatisticsHold:
 
     def before(self, norm: nn.Module, _: Any) -> None:
         self.was_training = norm.training
-        if self.clock.update < self.until:
+        if self.is_on:
             norm.training = False
 
     def after(self, norm: nn.Module, *_: Any) -> None:
@@ -89,6 +88,7 @@ class Freezing(Part):
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self.model, self.plan = model, plan
+        self.holds: list[_StatisticsHold] = []
         self.held = [(e.tensor.param, e.freeze_until) for e in plan.entries if e.freeze_until]
         # Frozen by the model itself, which may mean to release them later.
         self.left_out = [e.tensor for e in plan.entries if frozen_by_model(e)]
@@ -119,7 +119,15 @@ class Freezing(Part):
                 limit = min(until.get(id(param), -1) for param in params)  # -1: another optimizer's
                 if limit > 0 or (limit == 0 and _HOLD in vars(norm)):
                     hold = vars(norm).get(_HOLD) or _StatisticsHold(norm)
-                    hold.until, hold.clock = limit, self.controller.clock
+                    hold.until = limit
+                    self.holds.append(hold)
+        self._switch_holds()
+
+    def _switch_holds(self) -> None:
+        for hold in self.holds:
+            hold.is_on = self.controller.clock.update < hold.until
+
+    on_start = after_update = after_load = _switch_holds
 
     def before_update(self) -> None:
         waiting = [param for param, until in self.held if self.controller.clock.update < until]

@@ -12,6 +12,8 @@ ORDER = (
     'values',  # resume/group_values.py: the config wins where it has changed
     'overlaps',  # schedulers/windows.py: which schedule sets which group
     'replay',  # resume/schedules.py: stock schedulers follow a changed config
+    'modes',  # runtime/modes.py: a schedule-free optimizer's train and eval modes
+    'rounding',  # runtime/rounding.py: warns of updates too small for half precision
     'freezing',  # runtime/freezing.py: discards the gradients of held tensors
     'monitor',  # hooks/monitor.py: norms by layer
     '*',  # any part that is not listed, in the order of adding
@@ -66,3 +68,6 @@ class Part:
 
     def before_load(self, saved: dict[str, Any]) -> None:
         """Edit the optimizer's own state on its way in. Replace its items; change none in place."""
+
+    def after_load(self) -> None:
+        """The optimizer and the clock have their saved state."""

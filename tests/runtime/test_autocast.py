@@ -28,7 +28,7 @@ def wrap(model, optimizer=None, **options):
 
 def loss_of(model, step):
     inputs = torch.randn(16, 4, generator=torch.Generator().manual_seed(step))
-    inputs = inputs.to(model[0].weight.device)
+    inputs = inputs.to(model[0].weight)
     return (model(inputs).float() - inputs[:, :1]).square().mean()
 
 
@@ -185,3 +185,22 @@ def test_bad_options_are_named(options, message):
 def test_float16_weights_cannot_be_scaled():
     with pytest.raises(ConfigError, match='loss_scale=None'):
         wrap(make_model().half())
+
+
+@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=needs_cuda)])
+def test_bfloat16_weights_train_with_the_default_loss_scale(device, monkeypatch):
+    def as_on_cuda(grads, *_):
+        raise NotImplementedError(f'not implemented for {grads[0].dtype}')
+
+    monkeypatch.setattr(torch, '_amp_foreach_non_finite_check_and_unscale_', as_on_cuda)
+    model, expected = (make_model().to(device, torch.bfloat16) for _ in range(2))
+    train(model, wrap(model), range(3))
+    train(expected, wrap(expected, dtype='bfloat16', loss_scale=None), range(3))
+    assert_same_weights(model, expected)
+    assert not torch.equal(model[0].weight, make_model()[0].weight.to(model[0].weight))
+
+
+def test_a_gpu_cannot_scale_float16_activations_over_bfloat16_weights(monkeypatch):
+    monkeypatch.setattr(AutocastOptimWrapper, '_device_type', lambda _: 'cuda')
+    with pytest.raises(ConfigError, match="bfloat16 weights. Use dtype='bfloat16'"):
+        wrap(make_model().bfloat16(), dtype='float16')
