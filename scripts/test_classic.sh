@@ -14,7 +14,7 @@ if [[ $(cat "$env/.installed" 2>/dev/null) != "$wanted" ]]; then
     micromamba create --quiet --yes --prefix "$env" --override-channels --channel conda-forge \
         python=3.10 'pytorch=2.1' 'mmcv=2.1.0=cpu*' 'torchvision=*=cpu*' pip
     "$env/bin/pip" install --quiet --constraint constraints-classic.txt \
-        mmpretrain mmdet mmsegmentation timm ftfy regex scikit-learn \
+        mmpretrain mmdet mmsegmentation timm schedulefree prodigyopt ftfy regex scikit-learn \
         numpy opencv-python-headless setuptools pytest pytest-xdist
     # Only their models and constructors are used, which need few of their requirements.
     "$env/bin/pip" install --quiet --constraint constraints-classic.txt --no-deps \

@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def child_env(**extra):
     path = os.pathsep.join([str(ROOT), str(ROOT / 'tests'), str(ROOT / 'tests/backends')])
+    path += os.pathsep + os.environ['PYTHONPATH'] if os.environ.get('PYTHONPATH') else ''
     return os.environ | dict(PYTHONPATH=path, OMP_NUM_THREADS='1', GLOO_SOCKET_IFNAME='lo') | extra
 
 

@@ -91,7 +91,7 @@ class Recorder(Hook):
         names = collections.defaultdict(str, {p: n for n, p in runner.model.named_parameters()})
         groups = runner.optim_wrapper.optimizer.param_groups
         self.lr.append({names[p]: g['lr'] for g in groups for p in g['params']})
-        self.decay.append({names[p]: g['weight_decay'] for g in groups for p in g['params']})
+        self.decay.append({names[p]: g.get('weight_decay') for g in groups for p in g['params']})
 
 
 def loader(batch_size=4, shuffle=True, workers=0, persistent=False, **dataset):

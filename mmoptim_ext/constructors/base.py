@@ -27,6 +27,8 @@ from ..runtime.clipping import Clipping
 from ..runtime.controller import Controller
 from ..runtime.freezing import Freezing
 from ..runtime.kernel import speed_up
+from ..runtime.modes import Modes, has_modes
+from ..runtime.rounding import Rounding
 
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
@@ -212,6 +214,9 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         if hasattr(optimizer, 'shard_groups'):
             optimizer.shard_groups = shard_groups(model)
         controller = Controller.of(wrapper)
+        if has_modes(optimizer):  # first, as it changes the groups
+            controller.add(Modes(optimizer))
+        controller.add(Rounding())
         names = controller.add(StateByName(plan))
         written = {*self.optimizer_cfg, *(key for entry in plan.entries for key in entry.options)}
         controller.add(GroupValues(names, written))

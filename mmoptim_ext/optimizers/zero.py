@@ -1,5 +1,6 @@
 """ZeRO stage 1: each rank keeps the optimizer state of its own share of the tensors."""
 
+import contextlib
 import heapq
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,11 +14,15 @@ from torch import Tensor
 
 from ..checks import ConfigError
 from ..compat.fsdp import is_sharded
+from ..compat.wrappers import never_compiled
 from ..grouping.groups import NAME_KEYS
 from ..registry import register
 from ..runtime.controller import Controller
 from ..runtime.kernel import speed_up
+from ..runtime.modes import Modes, has_modes
 from .arguments import OptimizerSpec
+from .coupling import couples_tensors
+from .gathering import gather_on_first
 
 _BUCKET_BYTES = 32 << 20
 
@@ -61,14 +66,22 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         self.rank, self.world_size = get_dist_info()
         self._loads = [(0, rank) for rank in range(self.world_size)]
         self._owner: dict[Tensor, int] = {}
-        self._gathered: dict[int, Any] | None = None
+        self._gathered: dict | None = None
         self.local: Any = None
         super().__init__(params, {})
         spec = OptimizerSpec({'type': optimizer_type, **kwargs})
+        if self.world_size > 1 and couples_tensors(spec, self._params()[0].device):
+            raise ConfigError(
+                f'{spec.cls.__name__} computes a statistic over all tensors, and under ZeRO each '
+                'rank would compute it over its own share. Use it without ZeroShardedOptimizer, or '
+                "turn that part off: clip_grad can take the place of an optimizer's own clipping."
+            )
         self.local = spec.build(self._share(self.param_groups))
         speed_up(self.local)
         self._inner = Controller.of(self.local)
         self.defaults, self.state = self.local.defaults, self.local.state
+        if has_modes(self.local):
+            Controller.of(self).add(Modes(self.local, self._changing_share))
         self._pull_settings()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,19 +114,26 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         if self.local is not None:
             self.local.add_param_group(self._share([param_group])[0])
 
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        with self._changing_share():
+            self.local.step()
+        return loss
+
+    @contextlib.contextmanager
+    def _changing_share(self) -> Iterator[None]:
+        """Give the inner optimizer the present settings, and the other ranks what it has done."""
         for group, local in zip(self.param_groups, self.local.param_groups):
             local.update(_settings(group))
-        self.local.step()
+        yield
         self._pull_settings()  # some optimizers count their steps in the group
         self._gathered = None
         if self.world_size > 1:
             self._broadcast()
-        return loss
 
     @torch.no_grad()
     def _broadcast(self) -> None:
@@ -129,25 +149,16 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
                     for param, part in zip(bucket, flat.split([p.numel() for p in bucket])):
                         param.copy_(part.view(param.shape))
 
-    def _local_state(self) -> dict[int, Any]:
-        return {i: self.state[p] for i, p in enumerate(self._params()) if p in self.state}
+    def _local_state(self) -> dict:
+        """Return this rank's state, with each tensor under its place in the whole optimizer."""
+        index_of = {param: i for i, param in enumerate(self._params())}
+        return {index_of.get(key, key): value for key, value in self.state.items()}
 
     def consolidate_state_dict(self) -> None:
         """Gather all state in rank 0's main memory. Every rank must call this."""
-        if self.world_size == 1 or self._gathered is not None:
-            return
-        own = apply_to(self._local_state(), torch.is_tensor, Tensor.cpu)
-        gathered = own if self.rank == 0 else {}
-        params = self._params()
-        # A bucket at a time: objects travel through device memory under NCCL.
-        index_of = {param: i for i, param in enumerate(params)}
-        for bucket in _buckets([p for p in params if self._owner[p] != 0]):
-            parts: list[Any] = [None] * self.world_size
-            part = {index_of[p]: own[index_of[p]] for p in bucket if index_of[p] in own}
-            dist.all_gather_object(parts, part if self.rank else {})
-            if self.rank == 0:
-                gathered.update(item for part in parts for item in part.items())
-        self._gathered = gathered
+        if self.world_size > 1 and self._gathered is None:
+            shares = gather_on_first(self._local_state())
+            self._gathered = {key: value for share in shares for key, value in share.items()}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the whole state on rank 0, and the groups alone on the other ranks."""
@@ -158,7 +169,7 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
                 "since the last step. Add dict(type='ZeroCheckpointHook') to custom_hooks, or "
                 'call consolidate_state_dict() on every rank before saving.'
             )
-        saved = {**super().state_dict(), 'state': dict(sorted(state.items()))}
+        saved = {**super().state_dict(), 'state': dict(state)}
         for part in self._inner.parts.values():  # as if the inner optimizer had saved it
             part.before_save(saved)
         return saved
@@ -191,8 +202,10 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
             }
             for saved, group in zip(whole['param_groups'], self.param_groups)
         ]
-        keys = [key for group in groups for key in group['params'] if key in whole['state']]
-        self.local.load_state_dict(
-            {'state': {key: whole['state'][key] for key in keys}, 'param_groups': groups}
-        )
+        others = {key for group in whole['param_groups'] for key in group['params']}
+        others -= {key for group in groups for key in group['params']}
+        own = {key: value for key, value in whole['state'].items() if key not in others}
+        # Copies, as the whole state may be mapped from a file that is soon removed.
+        own = apply_to(own, torch.is_tensor, Tensor.clone)
+        self.local.load_state_dict({'state': own, 'param_groups': groups})
         return {**whole, 'state': {}}

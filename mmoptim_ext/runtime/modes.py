@@ -1,0 +1,72 @@
+"""Drives an optimizer that has `train()` and `eval()`, as the schedule-free ones do."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ..checks import ConfigError
+from .part import Part
+
+_KEPT = 'training_weight'
+
+
+def has_modes(optimizer: object) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ('train', 'eval'))
+
+
+class Modes(Part):
+    """Puts the averaged weights into the model, and takes them out again without a trace.
+
+    The optimizer's own way back rounds, so a run would depend on when it was saved. The training
+    weights therefore wait in the optimizer's state, which takes them into a checkpoint too.
+
+    Args:
+        optimizer: The one that has the modes; under ZeRO, the inner one.
+        around: Makes a context for each switch.
+    """
+
+    name = 'modes'
+
+    def __init__(
+        self, optimizer: Any, around: Callable[[], AbstractContextManager] = nullcontext
+    ) -> None:
+        self.optimizer, self.around = optimizer, around
+        self.is_training: bool | None = None  # None: as a checkpoint has it
+
+    def on_attach(self) -> None:
+        if 'DeepSpeed' in type(self.controller.wrapper).__name__:
+            raise ConfigError(
+                f'{type(self.optimizer).__name__} cannot work under DeepSpeed, which gives it '
+                'copies of the weights: the model would never get their average.'
+            )
+        self.optimizer.train()
+        self.is_training = True
+
+    def on_start(self) -> None:
+        self.train()
+
+    def after_load(self) -> None:
+        self.is_training = None
+
+    def train(self) -> None:
+        if self.is_training:
+            return
+        with self.around():
+            self.optimizer.train()
+            for param, state in self._states():
+                if _KEPT in state:
+                    param.data.copy_(state.pop(_KEPT))
+        self.is_training = True
+
+    def eval(self) -> None:
+        if self.is_training is False:
+            return
+        with self.around():
+            for param, state in self._states():
+                state.setdefault(_KEPT, param.detach().clone())
+            self.optimizer.eval()
+        self.is_training = False
+
+    def _states(self) -> list[tuple[Any, dict]]:
+        state = self.optimizer.state
+        return [(param, state[param]) for param in self.controller.params() if state.get(param)]

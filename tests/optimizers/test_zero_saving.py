@@ -1,0 +1,66 @@
+"""What saving and loading cost each rank under ZeRO. As a script, this file is one rank."""
+
+import datetime
+import tracemalloc
+
+import torch
+import torch.distributed as dist
+from processes import run_ranks
+from torch import nn
+
+from mmoptim_ext import ZeroShardedOptimizer
+
+
+class Counting(torch.optim.AdamW):
+    """Keeps a count beside the tensors' state, as MADGRAD does."""
+
+    def step(self, closure=None):
+        self.state['count'] = dict(step=self.state['count'].get('step', 0) + 1)
+        return super().step(closure)
+
+
+def trained(cls, **options):
+    torch.manual_seed(0)
+    weights = [torch.randn(64, 64, 8, 8).to(memory_format=torch.channels_last) for _ in range(3)]
+    params = [*map(nn.Parameter, [*weights, torch.ones(()), torch.ones(5).double()])]
+    optimizer = cls(params, lr=0.1, **options)
+    sum(param.square().sum() for param in params).backward()
+    optimizer.step()
+    return optimizer
+
+
+def allocated(task):
+    """Return the bytes of all tensors that `task` allocates, and the peak of Python's objects."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        task()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == '[memory]']
+    return peak + sum(max(0, event.nbytes()) for event in events)
+
+
+def check_rank():
+    plain, zero = trained(Counting), trained(ZeroShardedOptimizer, optimizer_type=Counting)
+    whole, share = plain.state_dict(), 2 * 4 * 64**3
+    grown = allocated(zero.consolidate_state_dict)
+    if dist.get_rank():
+        assert grown < share / 10
+    else:
+        assert grown < 2.1 * share
+        state = zero.state_dict()['state']
+        torch.testing.assert_close(state, whole['state'], rtol=0, atol=0, check_stride=True)
+    assert allocated(lambda: zero.load_state_dict(whole)) < 1.1 * share
+    assert zero.state['count'] == dict(step=1)
+
+
+def test_only_the_first_rank_grows_and_by_the_state_alone():
+    statuses, output = run_ranks(3, __file__)
+    assert statuses == [0] * 3, output[-3000:]
+
+
+if __name__ == '__main__':
+    dist.init_process_group('gloo', timeout=datetime.timedelta(seconds=60))
+    check_rank()
+    dist.barrier()
+    dist.destroy_process_group()
