@@ -1,4 +1,4 @@
-"""Time optimizer steps, whole updates and whole iterations on the CPU, and print Markdown tables.
+"""Time optimizer steps, whole updates and whole iterations, and print Markdown tables.
 
     scripts/benchmark.sh --chart docs/images/optimizer_step.png
 
@@ -22,16 +22,18 @@ from step.models import MODELS, Stack
 TENFOLD = 'deep x 10'
 
 
-def in_new_process(task: Callable, name: str, *args: Any) -> Any:
+def in_new_process(task: Callable, name: str, *args: Any, device: str = 'cpu') -> Any:
     """Stock steps allocate, so their speed depends on what earlier models have left in the heap."""
     with ProcessPoolExecutor(1, multiprocessing.get_context('spawn')) as pool:
-        return pool.submit(_on_model, task, name, *args).result()
+        return pool.submit(_on_model, task, name, device, *args).result()
 
 
-def _on_model(task: Callable, name: str, *args: Any) -> Any:
+def _on_model(task: Callable, name: str, device: str, *args: Any) -> Any:
     MMLogger.get_instance('benchmark', log_level='ERROR')
     torch.manual_seed(0)
-    return task(Stack(64, 960) if name == TENFOLD else MODELS[name](), *args)
+    with torch.device(device):
+        model = Stack(64, 960) if name == TENFOLD else MODELS[name]()
+    return task(model, *args)
 
 
 def cost_table(names: list[str], seconds: float) -> str:
@@ -51,6 +53,7 @@ def main() -> None:
     )
     parser.add_argument('--models', nargs='+', choices=MODELS, default=list(MODELS))
     parser.add_argument('--seconds', type=float, default=40, help='spent on the steps of a model')
+    parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
     parser.add_argument('--no-costs', action='store_true', help='skip build time and memory')
     parser.add_argument('--chart', type=Path, help='where to save the chart')
     args = parser.parse_args()
@@ -63,18 +66,22 @@ def main() -> None:
     for name in args.models:
         for case, layer_decay in ((name, False), (f'{name}, layer decay', True)):
             print(f'Timing {case}', file=sys.stderr)
-            results[case] = in_new_process(measure.time_all, name, layer_decay, args.seconds)
+            results[case] = in_new_process(
+                measure.time_all, name, layer_decay, args.seconds, device=args.device
+            )
 
-    caption = f'torch {torch.__version__}, {torch.get_num_threads()} CPU threads, float32, medians'
+    on_cpu = args.device == 'cpu'
+    machine = f'{torch.get_num_threads()} CPU threads' if on_cpu else torch.cuda.get_device_name()
+    caption = f'torch {torch.__version__}, {machine}, float32, medians'
     print(caption, *(report.timing_table(kind, results) for kind in report.TITLES), sep='\n')
     sys.stdout.flush()
     if args.chart:
         report.draw(results, args.chart, caption)
-    if 'deep' in args.models:
+    if on_cpu and 'deep' in args.models:
         variants = in_new_process(overhead.time_variants, 'deep', args.seconds / 4)
         rows = ([name, report.milliseconds(timing)] for name, timing in variants.items())
         print(report.table('Overhead on the deep stack', ['AdamW step', 'ms'], rows))
-    if not args.no_costs:
+    if on_cpu and not args.no_costs:
         print(cost_table(args.models, args.seconds / 5))
 
 

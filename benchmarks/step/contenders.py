@@ -86,7 +86,7 @@ def bare_kernel(optimizer: str, weights: list[Tensor], grads: list[Tensor]) -> C
 
     if optimizer == 'SGD':
         return functools.partial(fused.sgd, options, weights, grads, moments())
-    steps = [torch.tensor(10.0)] * len(weights)
+    steps = [weights[0].new_tensor(10.0)] * len(weights)
     return functools.partial(
         fused.adam, options, steps, weights, grads, moments(), moments(), decoupled=True
     )

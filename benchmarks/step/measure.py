@@ -26,6 +26,11 @@ class Timing(NamedTuple):
 Timings = dict[str, dict[str, Timing]]
 
 
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def race(
     tasks: Mapping[Any, Callable[[], Any]],
     seconds: float,
@@ -42,8 +47,10 @@ def race(
         shuffle(order)
         for key in order:
             before_each()
+            _wait_for_gpu()
             start = clock()
             tasks[key]()
+            _wait_for_gpu()
             times[key].append(1000 * (clock() - start))
         rounds += 1
     gc.enable()
@@ -66,7 +73,7 @@ def time_steps(
     weights, grads = map(list, zip(*((p.detach(), p.grad) for p in model.parameters())))
     for optimizer in {optimizer for optimizer, _ in wrappers} - {'LAMB'}:
         tasks[optimizer, 'kernel'] = contenders.bare_kernel(optimizer, weights, grads)
-    tasks['add'] = partial(torch.ones(elements).add_, torch.ones(elements))
+    tasks['add'] = partial(weights[0].new_ones(elements).add_, weights[0].new_ones(elements))
     found = race(tasks, seconds)
     add = found.pop('add')
     timings: Timings = {optimizer: {} for optimizer, _ in found}
