@@ -4,7 +4,9 @@ import collections
 import copy
 import itertools
 import logging
+import os
 import random
+import signal as signals
 from pathlib import Path
 
 import mmengine.config.config
@@ -231,3 +233,27 @@ class Messages(logging.Handler):
 
     def emit(self, record):
         self.text += record.getMessage() + '\n'
+
+
+@MODELS.register_module(force=True)
+class NormNet(ToyNet):
+    """With BatchNorm, whose statistics move in the forward pass."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.norm = nn.BatchNorm1d(self.head.in_features)
+
+
+@HOOKS.register_module(force=True)
+class Sends(Hook):
+    """Signals its own process at one event: before iteration `at`, or as that many are done."""
+
+    def __init__(self, at, signal='SIGTERM', event='before_train_iter', rank=None, times=1):
+        def send(runner, *args, **kwargs):
+            if runner.iter == at and rank in (None, runner.rank) and not self.has_sent:
+                self.has_sent = True
+                for _ in range(times):
+                    os.kill(os.getpid(), getattr(signals, signal))
+
+        self.has_sent = False
+        setattr(self, event, send)

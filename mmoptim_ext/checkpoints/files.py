@@ -1,89 +1,114 @@
-"""Keeps the last good checkpoint on disk at every moment, and finds it again."""
+"""Writes a checkpoint so that a kill cannot damage it, and finds the newest sound one again."""
 
 import contextlib
+import errno
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 from ..checks import ConfigError
 from ..logs import warn
-from .unpickling import is_whole
+from .unpickling import DamagedCheckpoint, peek, verify
+from .version import KEY
+
+#: The name of a checkpoint that a signal or the timer has asked for.
+EXTRA_TEMPLATE = 'resume_iter_{}.pth'
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
-class DeferredRemoval:
-    """Stands in for CheckpointHook's file back end, which deletes before it writes."""
-
-    def __init__(self, backend: Any, pending_removals: list[str]) -> None:
-        self.backend = backend
-        self.remove = pending_removals.append
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)['backend'], name)
+class DiskFull(OSError):
+    """There was no room for a checkpoint."""
 
 
-def atomic_saver(
-    save: Callable[..., None], pending_removals: list[str], writes: bool
-) -> Callable[..., None]:
-    """Wrap `runner.save_checkpoint`: write beside the target, rename, and only then delete."""
-
-    def save_atomically(out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
-        if '://' in str(out_dir):  # an object store's put is atomic already
-            return save(out_dir, filename, *args, **kwargs)
-        target = Path(out_dir, filename)
-        partial = target.with_name(f'.{target.name}.partial')
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    """Write beside `path`, and rename only what has reached the disk."""
+    partial = path.with_name(f'.{path.name}.partial')
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, 'wb') as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except (OSError, RuntimeError) as error:  # torch.save raises its own on top of the system's
+        if {getattr(e, 'errno', 0) for e in (error, error.__context__)} & _NO_ROOM:
+            raise DiskFull(
+                f'No space is left for {path}. The earlier checkpoints are intact: free some '
+                'space, and go on with --resume.'
+            ) from None
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # some file systems cannot sync a folder
+        descriptor = os.open(path.parent, os.O_RDONLY)
         try:
-            save(out_dir, os.path.relpath(partial, out_dir), *args, **kwargs)
-            if writes:
-                with open(partial, 'rb+') as file:
-                    os.fsync(file.fileno())
-                os.replace(partial, target)
+            os.fsync(descriptor)
         finally:
-            if writes:
-                partial.unlink(missing_ok=True)
-        while pending_removals:
-            if (old := Path(pending_removals.pop())) != target:
-                old.unlink(missing_ok=True)
-        return None
-
-    return save_atomically
+            os.close(descriptor)
 
 
-def _step(path: Path) -> int:
+def step_of(path: Path) -> int:
     return int(([0] + re.findall(r'\d+', path.stem))[-1])
 
 
-def find_resumable(
+def _pointer(work_dir: Path) -> str:
+    with contextlib.suppress(FileNotFoundError):
+        return (work_dir / 'last_checkpoint').read_text(errors='replace').strip()
+    return ''
+
+
+def list_checkpoints(
     work_dir: str, out_dir: str | None = None, filename_tmpl: str | None = None
-) -> str | None:
-    """Return the latest whole checkpoint of a run, or None if it has not written one.
+) -> list[Path]:
+    """Return a run's checkpoints, newest first as far as `last_checkpoint` and their dates tell.
 
     The last two arguments are CheckpointHook's.
     """
-    folder, pointed = Path(work_dir), None
-    with contextlib.suppress(FileNotFoundError):
-        if text := (folder / 'last_checkpoint').read_text(errors='replace').strip():
-            # The pointer is absolute, and the folder may have been moved or copied since.
-            here = folder / Path(text).name
-            pointed = here if here.exists() else Path(text)
-            if '://' in text:
-                return text
+    folder = Path(work_dir)
     folders = [folder, Path(out_dir, folder.resolve().name)] if out_dir else [folder]
-    templates = [filename_tmpl] if filename_tmpl else ['epoch_{}.pth', 'iter_{}.pth']
+    templates = [
+        EXTRA_TEMPLATE,
+        *([filename_tmpl] if filename_tmpl else ['epoch_{}.pth', 'iter_{}.pth']),
+    ]
     own_name = '|'.join(r'\d+'.join(map(re.escape, re.split('{.*?}', t))) for t in templates)
     saved = {path for f in folders for path in f.glob('*') if re.fullmatch(own_name, path.name)}
-    if pointed and pointed.exists():
-        earlier = (path for path in saved if _step(path) < _step(pointed))
-        candidates = [pointed, *sorted(earlier, key=_step, reverse=True)]
-    else:
-        candidates = sorted(saved, key=lambda p: (p.stat().st_mtime, _step(p)), reverse=True)
-    for path in candidates:
-        if is_whole(str(path)):
+    # The pointer is absolute, and the folder may have been moved or copied since.
+    pointed = Path(_pointer(folder))
+    places = [*(f / pointed.name for f in folders), pointed] if pointed.name else []
+    if last := next(filter(Path.exists, places), None):
+        others = sorted(saved - {last}, key=lambda p: (step_of(p) < step_of(last), step_of(p)))
+        return [last, *reversed(others)]
+    return sorted(saved, key=lambda path: (path.stat().st_mtime, step_of(path)), reverse=True)
+
+
+def _saved_at(path: Path, trust: bool) -> float:
+    """Return when a checkpoint says that it was written. Format 1 does not say."""
+    if (checkpoint := peek(str(path), trust)) is not None:
+        return checkpoint.get(KEY, {}).get('saved_at', 0)
+    return path.stat().st_mtime  # it is damaged, or a folder
+
+
+def find_resumable(
+    work_dir: str, out_dir: str | None = None, filename_tmpl: str | None = None, trust: bool = False
+) -> str | None:
+    """Return the newest sound checkpoint of a run, or None if it has not written one.
+
+    A kill may come between a checkpoint and `last_checkpoint`, and copying changes dates. So the
+    time inside each file counts first.
+    """
+    if '://' in (pointed := _pointer(Path(work_dir))):
+        return pointed
+    candidates = list_checkpoints(work_dir, out_dir, filename_tmpl)
+    for path in sorted(candidates, key=lambda path: -_saved_at(path, trust)):
+        try:
+            verify(str(path))
             return str(path)
-        warn(f'{path} is cut short, so it is passed over.')
+        except DamagedCheckpoint as error:
+            warn(f'{error} It is passed over.')
     if candidates:
         raise ConfigError(
-            f'Every checkpoint in {work_dir} is cut short. To start again, run without --resume.'
+            f'Every checkpoint in {work_dir} is damaged. To start again, run without --resume.'
         )
     return None

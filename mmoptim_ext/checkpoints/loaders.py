@@ -1,19 +1,26 @@
-"""Installs the restricted loader in MMEngine for as long as a run is being set up."""
+"""Installs careful loading in MMEngine for as long as a run is being set up."""
 
+import contextlib
 import os
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlparse
 
 import torch
-from mmengine.runner.checkpoint import CheckpointLoader
+from mmengine.runner.checkpoint import CheckpointLoader, find_latest_checkpoint
 
-from ..compat.runners import calling_runner, registered_loader
+from ..compat.runners import (
+    calling_runner,
+    is_about_to_resume,
+    registered_loader,
+    replaced_function,
+)
+from .files import find_resumable
+from .foresight import checkpoint_hooks
 from .unpickling import load_checkpoint
 
 _PREFIXES = ('', 'http://', 'https://')
 _installed: list['Loader'] = []
-_displaced: dict[str, Callable] = {}
+_undo = contextlib.ExitStack()
 
 
 class Loader:
@@ -24,23 +31,35 @@ class Loader:
 
     def install(self) -> None:
         if not _installed:
-            _displaced.update({prefix: registered_loader(prefix) for prefix in _PREFIXES})
+            for prefix in _PREFIXES:
+                _undo.callback(
+                    CheckpointLoader.register_scheme, prefix, registered_loader(prefix), True
+                )
             CheckpointLoader.register_scheme(_PREFIXES, load_from_restricted, force=True)
+            _undo.enter_context(replaced_function('find_latest_checkpoint', _find_latest))
         if self not in _installed:
             _installed.append(self)
 
     def remove(self) -> None:
         if self in _installed:
             _installed.remove(self)
-            for prefix, loader in () if _installed else _displaced.items():
-                CheckpointLoader.register_scheme(prefix, loader, force=True)
+            if not _installed:
+                _undo.close()
 
 
-def _is_trusted() -> bool:
-    """Go by the hook of the runner that is loading; with no such hook, by the newest."""
-    hooks = getattr(calling_runner(), 'hooks', ())
-    own = [hook.loader for hook in hooks if isinstance(getattr(hook, 'loader', None), Loader)]
-    return (own or _installed)[-1].trust
+def _loader_of(runner: Any) -> Loader | None:
+    loaders = (getattr(hook, 'loader', None) for hook in getattr(runner, 'hooks', ()))
+    return next((loader for loader in loaders if isinstance(loader, Loader)), None)
+
+
+def _find_latest(work_dir: str) -> str | None:
+    """Serve `resume=True`."""
+    runner = calling_runner()
+    if (loader := _loader_of(runner)) is None:
+        return find_latest_checkpoint(work_dir)
+    hook = next(iter(checkpoint_hooks(runner)), None)
+    place = (hook.out_dir, hook.filename_tmpl) if hook else (None, None)
+    return find_resumable(work_dir, *place, loader.trust)
 
 
 def _download(url: str) -> str:
@@ -53,6 +72,10 @@ def _download(url: str) -> str:
 
 
 def load_from_restricted(filename: str, map_location: Any = None) -> Any:
-    filename = str(filename)
+    """Trust as the hook of the runner that is loading does; with no such hook, as the newest."""
+    filename, runner = str(filename), calling_runner()
     path = _download(filename) if filename.startswith(('http://', 'https://')) else filename
-    return load_checkpoint(path, map_location, trust=_is_trusted())
+    loader = _loader_of(runner)
+    if loader is not None and is_about_to_resume(runner):
+        map_location = 'cpu'  # a Runner would put the state of all ranks on each device
+    return load_checkpoint(path, map_location, trust=(loader or _installed[-1]).trust)

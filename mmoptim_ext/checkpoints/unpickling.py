@@ -4,12 +4,14 @@ torch's own `weights_only` cannot serve: it needs an allow-list that is global t
 torch 2.1 has none. This unpickler has its own, and gives the same answer on every version.
 """
 
+import functools
 import os
 import pickle
 import re
 import tarfile
 import types
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +42,7 @@ _METHODS = {
 
 
 class DamagedCheckpoint(ConfigError):
-    """The file is cut short, or is not a checkpoint."""
+    """The file is cut short, has changed since it was written, or is not a checkpoint."""
 
 
 def _untrusted(what: str) -> ConfigError:
@@ -74,12 +76,34 @@ _RESTRICTED = types.ModuleType('restricted_pickle')
 vars(_RESTRICTED).update(Unpickler=_Unpickler, load=lambda f, **kw: _Unpickler(f, **kw).load())
 
 
-def is_whole(path: str) -> bool:
-    """Does the file end as it should? A zip file has its table of contents last."""
-    if os.path.isdir(path):  # DeepSpeed writes a folder
-        return bool(os.listdir(path))
-    with open(path, 'rb') as file:
-        return file.read(1) == pickle.PROTO or zipfile.is_zipfile(file)
+def verify(path: str) -> None:
+    """Raise DamagedCheckpoint unless the file, or each file in the folder, is as it was written."""
+    files = [Path(path)]
+    if os.path.isdir(path):  # as DeepSpeed writes
+        if not os.listdir(path):
+            raise DamagedCheckpoint(f'{path} is empty.')
+        files = [file for file in Path(path).rglob('*') if file.suffix in ('.pt', '.pth')]
+    for file in files:
+        status = file.stat()
+        if damage := _damage(str(file), (status.st_ino, status.st_size, status.st_ctime_ns)):
+            raise DamagedCheckpoint(f'{file} is {damage}.')
+
+
+@functools.lru_cache(maxsize=8)
+def _damage(path: str, version: tuple) -> str | None:
+    """`version` tells the cache when the file has changed: one resume asks several times."""
+    if not zipfile.is_zipfile(path):  # a zip file has its table of contents last
+        with open(path, 'rb') as file:
+            is_old_format = file.read(1) == pickle.PROTO or tarfile.is_tarfile(path)
+        return None if is_old_format else 'cut short, or is not a checkpoint'
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to leave the checksums out.
+            has_sums = any(member.CRC for member in archive.infolist())
+            member = archive.testzip() if has_sums else None
+    except Exception as error:  # a damaged table of contents raises errors of many kinds
+        return f'damaged ({error})'
+    return member and f'damaged (the checksum of {member} is wrong)'
 
 
 def load_checkpoint(
@@ -87,13 +111,24 @@ def load_checkpoint(
 ) -> Any:
     """Load tensors, containers and what MMEngine saves beside them. With `trust`, anything.
 
-    `options` go to `torch.load`.
+    The file is verified first. `options` go to `torch.load`.
     """
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
         raise FileNotFoundError(f'There is no checkpoint at {path}.')
-    if not is_whole(path) and not tarfile.is_tarfile(path):
-        raise DamagedCheckpoint(f'Cannot load {path}: it is cut short, or is not a checkpoint.')
+    verify(path)
+    return _load(path, map_location, trust, **options)
+
+
+def peek(path: str, trust: bool) -> dict | None:
+    """Return a checkpoint whose tensors are neither read nor verified, if it opens."""
+    try:
+        return dict(_load(path, 'cpu', trust, mmap=True))
+    except Exception:  # loading it in earnest will say what is wrong
+        return None
+
+
+def _load(path: str, map_location: Any, trust: bool, **options: Any) -> Any:
     if trust:
         return torch.load(path, map_location, weights_only=False, **options)
     try:
@@ -109,5 +144,5 @@ def load_checkpoint(
         )
     except ConfigError as error:
         raise ConfigError(f'Cannot load {path}: {error}') from None
-    except (pickle.UnpicklingError, EOFError, zipfile.BadZipFile) as error:
-        raise DamagedCheckpoint(f'Cannot load {path}: it is damaged ({error}).') from None
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise DamagedCheckpoint(f'{path} is damaged ({error}).') from None

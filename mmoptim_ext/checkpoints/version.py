@@ -29,8 +29,7 @@ def read_record(saved: Mapping[str, Any]) -> dict[str, Any]:
     record = saved.get(KEY, {})
     check_version(record)
     if record.get('version') == 1:  # it had the fields of all parts side by side
-        return {
-            **record,
-            'parts': dict.fromkeys(('names', 'values', 'random', 'schedules'), record),
-        }
+        parts = dict.fromkeys(('names', 'values', 'schedules'), record)
+        ranks = [dict(random=state) for state in record.get('random', ())]
+        return {**record, 'parts': parts, 'ranks': ranks}
     return {'parts': {}, **record}

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from ..checkpoints.files import DiskFull
 from ..checks import ConfigError, printable
 from ..version import __version__
 from . import explain, find_lr, test, train
@@ -33,9 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with allowing_namesakes():
             return args.run(args)
-    except ConfigError as error:
+    except (ConfigError, DiskFull) as error:
         if args.traceback:
             raise
         sys.stdout.flush()
         print(printable(f'mmoptim {args.command}: error: {error}', keep='\n'), file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, ConfigError) else 1

@@ -41,12 +41,12 @@ def type_name(cfg: Any) -> str:
     return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
 
 
-def resume_arguments(cfg: Config, **flags: bool) -> dict[str, Any]:
+def resume_arguments(cfg: Config, **flags: Any) -> dict[str, Any]:
     """Return what the config gives SafeResumeHook, with the flags that are set on top."""
     listed = [*(cfg.get('custom_hooks') or []), *(cfg.get('default_hooks') or {}).values()]
     own: Mapping = next((hook for hook in listed if type_name(hook) == 'SafeResumeHook'), {})
     arguments = {key: value for key, value in own.items() if key not in ('type', 'priority')}
-    return arguments | {key: True for key, is_set in flags.items() if is_set}
+    return arguments | {key: v for key, v in flags.items() if v is not None and v is not False}
 
 
 def runner_config(args: argparse.Namespace) -> Config:

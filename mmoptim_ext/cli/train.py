@@ -2,15 +2,14 @@
 
 import argparse
 import os
-import zipfile
 
 from mmengine.config import Config
 
+from ..checkpoints.claim import refuse_if_claimed
 from ..checkpoints.files import find_resumable
-from ..checkpoints.unpickling import load_checkpoint
+from ..checkpoints.unpickling import peek
 from ..checks import ConfigError
 from ..logs import warn
-from .mistakes import as_config_errors
 from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config, type_name
 
 
@@ -21,12 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs='?',
         const='auto',
         metavar='PATH',
-        help='go on from PATH, or from the latest whole checkpoint in the work dir',
+        help='go on from PATH, or from the latest sound checkpoint in the work dir',
     )
     parser.add_argument(
         '--new-schedule',
         action='store_true',
         help="on resuming, follow the config's schedulers though the checkpoint has others",
+    )
+    parser.add_argument(
+        '--save-every-minutes',
+        type=float,
+        metavar='N',
+        help='also save whenever the last checkpoint is this old',
     )
     parser.add_argument('--amp', action='store_true', help='use mixed precision')
     parser.add_argument(
@@ -44,14 +49,16 @@ def _use_mixed_precision(cfg: Config) -> None:
         wrapper['type'] = 'AutocastOptimWrapper'
 
 
-def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
+def _choose_checkpoint(cfg: Config, flag: str | None, trust: bool) -> None:
     wanted = flag or cfg.get('resume')
     if wanted is True:  # MMEngine's spelling: resume from `load_from`, or else the latest
         wanted = cfg.get('load_from') or 'auto'
     path = wanted
     if wanted == 'auto':
         saving = (cfg.get('default_hooks') or {}).get('checkpoint') or {}
-        path = find_resumable(cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'))
+        path = find_resumable(
+            cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'), trust
+        )
     cfg.resume = bool(path)
     if path:
         path = os.path.expanduser(path)
@@ -65,8 +72,8 @@ def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
 def _keep_seed(cfg: Config, trust: bool) -> None:
     """A Runner seeds its sampler before it reads the checkpoint, so it must be told in advance."""
     randomness = cfg.get('randomness') or {}
-    if cfg.resume and randomness.get('seed') is None and zipfile.is_zipfile(cfg.load_from):
-        meta = load_checkpoint(cfg.load_from, trust=trust, mmap=True).get('meta', {})
+    if cfg.resume and randomness.get('seed') is None:
+        meta = (peek(cfg.load_from, trust) or {}).get('meta', {})
         cfg.randomness = {**randomness, 'seed': meta.get('seed')}
 
 
@@ -81,10 +88,15 @@ def run(args: argparse.Namespace) -> int:
         if 'base_batch_size' not in (cfg.get('auto_scale_lr') or {}):
             raise ConfigError('--auto-scale-lr needs auto_scale_lr = dict(base_batch_size=N).')
         cfg.auto_scale_lr.enable = True
-    _choose_checkpoint(cfg, args.resume)
-    resuming = resume_arguments(cfg, trust=args.trust_checkpoint, new_schedule=args.new_schedule)
-    with as_config_errors():
-        _keep_seed(cfg, resuming.get('trust', False))
+    resuming = resume_arguments(
+        cfg,
+        trust=args.trust_checkpoint,
+        new_schedule=args.new_schedule,
+        save_every_minutes=args.save_every_minutes,
+    )
+    refuse_if_claimed(cfg.work_dir)  # already here, as building a Runner writes into the work dir
+    _choose_checkpoint(cfg, args.resume, resuming.get('trust', False))
+    _keep_seed(cfg, resuming.get('trust', False))
     with open_runner(cfg, resuming) as runner:
         runner.train()
     return 0

@@ -26,6 +26,10 @@ def max_iters(wrapper: BaseOptimWrapper) -> int | None:
     return known if known > 0 else None
 
 
+def set_inner_count(wrapper: BaseOptimWrapper, count: int) -> None:
+    wrapper._inner_count = count
+
+
 def counts_its_calls(step: _Function) -> _Function:
     """Mark a `step` that calls `count_call`, so that MMEngine's schedulers leave it in place.
 

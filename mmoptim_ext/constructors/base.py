@@ -26,6 +26,7 @@ from ..resume.group_values import GroupValues
 from ..runtime.clipping import Clipping
 from ..runtime.controller import Controller
 from ..runtime.freezing import Freezing
+from ..runtime.guard import Guard, guard_settings
 from ..runtime.kernel import speed_up
 from ..runtime.modes import Modes, has_modes
 from ..runtime.rounding import Rounding
@@ -208,6 +209,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         speed_up(optimizer)
         # OptimWrapper pops keys from its `clip_grad`, so it gets a copy.
         wrapper_cfg = {'type': 'OptimWrapper', **read_numbers(self.optim_wrapper_cfg)}
+        guarding = guard_settings(wrapper_cfg.pop('skip_bad_updates', None))
         wrapper = OPTIM_WRAPPERS.build(wrapper_cfg, default_args={'optimizer': optimizer})
         check_clipping(wrapper)
         wrapper.plan = plan
@@ -220,7 +222,9 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         names = controller.add(StateByName(plan))
         written = {*self.optimizer_cfg, *(key for entry in plan.entries for key in entry.options)}
         controller.add(GroupValues(names, written))
-        controller.add(Clipping(model))
+        clipping = controller.add(Clipping(model))
+        if guarding is not None and (guard := Guard(model, plan, clipping, **guarding)).has_work():
+            controller.add(guard)
         # Last, so that a mistake in the config leaves the model as it was.
         controller.add(Freezing(model if self._whole_model is None else self._whole_model, plan))
         if is_main_process():

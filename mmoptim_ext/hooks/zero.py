@@ -6,10 +6,10 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
+from ..checkpoints.foresight import may_save_after_validation, saves_after
 from ..optimizers.zero import ZeroShardedOptimizer
 from ..registry import register
 from ..runtime.wrappers import named_wrappers
-from .saving import may_save_after_validation, saves_after
 
 
 @register(HOOKS)

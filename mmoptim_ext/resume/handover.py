@@ -7,7 +7,7 @@ from mmengine.optim import BaseOptimWrapper, OptimWrapperDict
 from mmengine.runner import IterBasedTrainLoop, Runner
 from mmengine.utils import is_list_of
 
-from ..compat.runners import auto_scale_lr
+from ..compat.runners import auto_scale_lr, configured_seed
 from ..compat.schedulers import ParamScheduler
 from ..runtime.controller import Controller
 from ..runtime.wrappers import named_wrappers, real_groups
@@ -32,7 +32,7 @@ def _schedules(runner: Runner) -> Iterator[tuple[str, BaseOptimWrapper, list[Par
 
 def _update_size(runner: Runner) -> tuple[int, int]:
     """Return the iterations in one update, and the samples in one iteration."""
-    batch = getattr(runner.train_dataloader.batch_sampler, 'batch_size', 1)
+    batch = getattr(getattr(runner.train_dataloader, 'batch_sampler', None), 'batch_size', 1)
     counts = (controller.clock.accumulation for controller in controllers(runner).values())
     return max(counts), int(batch) * runner.world_size
 
@@ -46,6 +46,8 @@ class Handover:
         self._replays: dict[str, Replay] = {}
         self._update: tuple[int, int] | None = None
         self._loaded_too_early = False
+        self.is_refitted = False  # the iteration has been worked out anew
+        self.keeps_saved_seed = False  # the config has none
 
     def state_dict(self) -> dict[str, Any]:
         return dict(configured=self._configured, update=self._update)
@@ -66,9 +68,10 @@ class Handover:
     def prepare(self, runner: Runner, checkpoint: dict, state: Mapping[str, Any]) -> list[str]:
         """Edit a checkpoint that the Runner may resume from. Return what will not be exact."""
         meta, caveats = checkpoint.get('meta', {}), []
-        if 'optimizer' not in checkpoint:
+        if not checkpoint.keys() & {'optimizer', 'optim_wrapper'}:
             caveats.append('it has no optimizer state')
-        if meta.get('seed', runner.seed) != runner.seed:
+        self.keeps_saved_seed = configured_seed(runner) is None and 'configured' in state
+        if meta.get('seed', runner.seed) != runner.seed and not self.keeps_saved_seed:
             caveats.append(
                 'the data order comes from another seed; '
                 f'set randomness=dict(seed={meta["seed"]}) to keep it'
@@ -81,6 +84,7 @@ class Handover:
             return caveats
         self.introduce(runner)
         changes = _refit_iteration(runner, checkpoint, state.get('update'))
+        self.is_refitted = bool(changes)
         caveats += [
             f'{change}, so the run goes on from iteration {meta["iter"]}' for change in changes
         ]
@@ -113,9 +117,10 @@ def _refit_iteration(runner: Runner, checkpoint: dict, update: tuple[int, int] |
     info, meta = checkpoint.get('message_hub', {}).get('runtime_info', {}), checkpoint['meta']
     before = info.get('max_iters', 0) // (info.get('max_epochs') or 1)
     if not isinstance(runner.train_loop, IterBasedTrainLoop):
-        if before in (0, now := len(runner.train_dataloader)) or not meta.get('epoch'):
+        if before in (0, now := len(runner.train_dataloader)):
             return []
-        meta['iter'] = meta['epoch'] * now
+        within = min(meta['iter'] - meta['epoch'] * before, before)
+        meta['iter'] = meta['epoch'] * now + within * now // before
         return [f'an epoch had {before} iterations and now has {now}']
     # Under the iteration loop, keep the update if batch size was traded for accumulation.
     count, batch = _update_size(runner)

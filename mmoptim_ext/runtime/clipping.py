@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.wrappers import never_compiled
 from ..grouping.tensors import fsdp_units
 from ..kernels import fused
 from .part import Part
@@ -20,23 +21,46 @@ _kind = operator.attrgetter('__class__', 'layout', 'dtype', 'is_cpu')
 
 
 class Clipping(Part):
-    """Takes the place of torch's `clip_grad_norm_` in a wrapper that clips with it."""
+    """Takes the place of torch's `clip_grad_norm_` in a wrapper that clips with it.
+
+    Attributes:
+        norm: Of the present update's gradients before clipping, once it has been taken.
+    """
 
     name = 'clipping'
 
     def __init__(self, model: nn.Module) -> None:
         self.fsdp = model if model in fsdp_units(model) else None
+        self.norm: float | None = None
 
     def on_attach(self) -> None:
         if getattr(self.controller.wrapper, 'clip_func', None) is nn.utils.clip_grad_norm_:
             self.controller.override_wrapper('clip_func', self.clip)
 
+    def before_update(self) -> None:
+        self.norm = None
+
+    def takes_norm(self) -> bool:
+        """Will the wrapper clip by the norm? A script that steps the optimizer bypasses that."""
+        is_ours = getattr(self.controller.wrapper, 'clip_func', None) == self.clip
+        return is_ours and not self.controller.is_bare_step
+
+    def measure(self) -> float:
+        """Take the norm, and clip nothing."""
+        params = [param for param in self.controller.params() if param.grad is not None]
+        return self.clip(params, math.inf)
+
+    @never_compiled
     def clip(
         self, parameters: list[Tensor], max_norm: float, norm_type: float = 2.0, **options: Any
-    ) -> Tensor:
+    ) -> float:
+        """Return the norm as a number. The wrapper would wait for it anyway, to log it."""
         if self.fsdp is not None:  # or each rank would clip by the norm of its own shard
-            return self.fsdp.clip_grad_norm_(max_norm, norm_type)  # type: ignore[operator]
-        return clip_grad_norm_(parameters, max_norm, norm_type, **options)
+            norm = self.fsdp.clip_grad_norm_(max_norm, norm_type)  # type: ignore[operator]
+        else:
+            norm = clip_grad_norm_(parameters, max_norm, norm_type, **options)
+        self.norm = float(norm.full_tensor() if hasattr(norm, 'full_tensor') else norm)
+        return self.norm
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ class Controller:
         wrapper: None for a bare optimizer.
         parts: By name, in the order of `ORDER`.
         kernel: A step to take in place of the optimizer's own.
+        is_bare_step: The present update began at the optimizer, so the wrapper does not clip it.
         skipping: A part sets this to leave out the rest of the present update.
     """
 
@@ -36,7 +37,7 @@ class Controller:
         self.clock = Clock()
         self.parts: dict[str, Part] = {}
         self.kernel: Callable[..., Any] | None = None
-        self.skipping = False
+        self.skipping = self.is_bare_step = False
         self._is_started = self._is_updating = self._is_counted = False
         self._schedulers: list[weakref.ref] = []
         self._knows_all_schedulers = False
@@ -63,8 +64,9 @@ class Controller:
             controller.override_wrapper(_ATTRIBUTE, controller)
             controller.override_wrapper('step', controller._wrapper_step)
             controller.override_wrapper('backward', controller._backward)
-            controller.override_wrapper('zero_grad', controller._zero_grad)
-            controller.override_wrapper('get_lr', controller._get_lr)
+            for name in ('get_lr', 'optim_context', 'zero_grad'):
+                if hasattr(target, name):
+                    controller.override_wrapper(name, functools.partial(controller._pass_on, name))
         controller.clock.read_wrapper(target)
         return controller
 
@@ -127,6 +129,10 @@ class Controller:
     def params(self) -> Iterator[Tensor]:
         return (param for group in self.optimizer.param_groups for param in group['params'])
 
+    def groups(self) -> list[dict[str, Any]]:
+        """Return the groups, with the wrapper's base-lr group if it has one."""
+        return (self.wrapper or self.optimizer).param_groups
+
     def sign_in(self, *schedulers: Any, are_all: bool = False) -> None:
         """Make schedulers known, without keeping them alive. `are_all` spares the search."""
         known = [ref() for ref in self._schedulers]
@@ -146,12 +152,11 @@ class Controller:
         """Have `on_start` called again before the next iteration."""
         self._is_started = False
 
-    @never_compiled
     def start(self) -> None:
         """Call `on_start` if it is due.
 
-        Runners and scripts build and load in different orders. By the first `get_lr`, `backward`
-        or `step` they have all finished.
+        Runners and scripts build and load in different orders. They have all finished by the first
+        `get_lr`, `optim_context`, `backward` or `step`.
         """
         if self._is_started:
             return
@@ -166,69 +171,57 @@ class Controller:
         for part in self.parts.values():
             part.on_start()
 
-    # An update
+    # An update. None of it is compiled: each new lr or count would be compiled again, and torch
+    # 2.1 makes an optimizer that compiled code has seen `capturable`.
 
-    def _get_lr(self) -> dict[str, list[float]]:
-        self.start()
-        return self._original(self.wrapper, 'get_lr')()
+    @never_compiled
+    def _pass_on(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name != 'zero_grad':  # a script may call that while it is still setting up
+            self.start()
+        return self._original(self.wrapper, name)(*args, **kwargs)
 
     @never_compiled
     def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._before_backward()
-        return self._original(self.wrapper, 'backward')(loss, *args, **kwargs)
-
-    @never_compiled
-    def _before_backward(self) -> None:
         self.start()
         self.clock.iteration += 1
-
-    @never_compiled  # torch 2.1 makes an optimizer that compiled code has seen `capturable`
-    def _zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        return self._original(self.wrapper, 'zero_grad')(*args, **kwargs)
+        for part in self.parts.values():
+            part.before_backward(loss)
+        return self._original(self.wrapper, 'backward')(loss, *args, **kwargs)
 
     @counts_its_calls
-    @never_compiled  # or each new lr would be compiled again
+    @never_compiled
     def _wrapper_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.is_bare_step = False
         return self._update(self._original(self.wrapper, 'step'), *args, **kwargs)
 
+    @never_compiled
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_updating:  # a script has stepped the bare optimizer
+        if not self._is_updating:
+            self.is_bare_step = True
             return self._update(self._step, *args, **kwargs)
-        if not self._may_step():
+        for part in self.parts.values():
+            part.before_step()
+        if self.skipping:
             return None
         if self.kernel is not None:
             return self.kernel(self.optimizer, *args, **kwargs)
         return self._original(self.optimizer, 'step')(*args, **kwargs)
 
     def _update(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
-        try:
-            result = step(*args, **kwargs) if self._begin_update() else None
-        finally:
-            self._is_updating = False
-        self._end_update()
-        return result
-
-    @never_compiled
-    def _begin_update(self) -> bool:
         self.start()
         self._is_updating, self.skipping = True, False
-        for part in self.parts.values():
-            part.before_update()
-        return not self.skipping
-
-    @never_compiled
-    def _may_step(self) -> bool:
-        for part in self.parts.values():
-            part.before_step()
-        return not self.skipping
-
-    @never_compiled
-    def _end_update(self) -> None:
+        try:
+            for part in self.parts.values():
+                part.before_update()
+            result = None if self.skipping else step(*args, **kwargs)
+        finally:
+            self._is_updating = False
         self.clock.update += 1
         if self.wrapper is not None:
             count_call(self.wrapper)
         for part in self.parts.values():
             part.after_update()
+        return result
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         for part in self.parts.values():

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 if TYPE_CHECKING:
     from .controller import Controller
 
@@ -17,7 +19,8 @@ ORDER = (
     'freezing',  # runtime/freezing.py: discards the gradients of held tensors
     'monitor',  # hooks/monitor.py: norms by layer
     '*',  # any part that is not listed, in the order of adding
-    'clipping',  # runtime/clipping.py
+    'clipping',  # runtime/clipping.py: takes the norm
+    'guard',  # runtime/guard.py: skips a bad update
 )
 
 
@@ -46,6 +49,9 @@ class Part:
 
     def on_new_group(self, group: dict[str, Any]) -> None:
         """A script is about to add `group` to the optimizer."""
+
+    def before_backward(self, loss: Tensor) -> None:
+        """The wrapper is about to run the backward pass of `loss`."""
 
     def before_update(self) -> None:
         """The gradients are complete, and neither unscaled nor clipped yet."""

@@ -1,18 +1,10 @@
 import os
-import random
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT, child_env
-from toy_runs import VALIDATION, Messages, assert_same_weights, by_iteration, optim, write_config
+from toy_runs import VALIDATION, Messages, assert_same_weights, optim, write_config
 
 from mmoptim_ext import load_checkpoint
-from mmoptim_ext.checkpoints.files import find_resumable
 from mmoptim_ext.cli import main
 
 SHORT = dict(train_cfg=dict(by_epoch=True, max_epochs=1))
@@ -83,46 +75,6 @@ def test_resume_passes_over_a_truncated_checkpoint(tmp_path):
     for saved in last.parent.glob('*.pth'):
         saved.write_bytes(b'')
     assert main(['train', path, '--resume']) == 2
-
-
-def test_a_full_disk_costs_no_checkpoint(tmp_path, monkeypatch):
-    from mmengine.fileio import LocalBackend
-
-    def put(self, data, path):
-        is_full = 'epoch_3' in str(path)
-        Path(path).write_bytes(data[:50] if is_full else data)
-        if is_full:
-            raise OSError(28, 'No space left on device')
-
-    path = write_config(tmp_path / 'c.py', default_hooks=ONE_KEPT)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match='No space'):
-        patch.setattr(LocalBackend, 'put', put)
-        main(['train', path])
-    assert [p.name for p in (tmp_path / 'run').glob('*.pth*')] == ['epoch_2.pth']
-    assert main(['train', path, '--resume']) == 0
-    assert [p.name for p in (tmp_path / 'run').glob('*.pth*')] == ['epoch_4.pth']
-
-
-def test_kills_at_random_moments_change_nothing(tmp_path):
-    overrides = by_iteration(60, 1) | dict(model=dict(type='ToyNet', dropout=0.2, width=256))
-    overrides['default_hooks']['checkpoint']['max_keep_ckpts'] = 1  # most of the time is saving
-    path, run = write_config(tmp_path / 'c.py', **overrides), tmp_path / 'run'
-    rng = random.Random(0)
-    for _ in range(3):
-        before = set(run.glob('*.pth'))
-        command = [sys.executable, ROOT / 'tools/train.py', path, '--resume']
-        with subprocess.Popen(command, env=child_env(), stdout=subprocess.DEVNULL) as process:
-            deadline = time.monotonic() + 120
-            while not set(run.glob('*.pth')) - before and process.poll() is None:
-                assert time.monotonic() < deadline or process.kill()
-                time.sleep(0.005)
-            time.sleep(rng.uniform(0, 0.15))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-        assert load_checkpoint(find_resumable(str(run)))['meta']['iter'] > 0
-    assert main(['train', path, '--resume']) == 0
-    assert main(['train', path, '--work-dir', str(tmp_path / 'whole')]) == 0
-    assert_same_weights(run / 'iter_60.pth', tmp_path / 'whole/iter_60.pth')
 
 
 class MakesAFolder:

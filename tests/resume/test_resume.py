@@ -124,26 +124,10 @@ def test_load_from_takes_the_weights_and_no_progress(tmp_path):
     assert [step['head.weight'] for step in runner.recorder.lr[::6]][:2] == [0, 0.01]
 
 
-@pytest.mark.parametrize(
-    ('overrides', 'reason'),
-    [
-        (
-            by_iteration(8, 4) | dict(optim_wrapper=optim(wrapper=dict(accumulative_counts=3))),
-            'accumulation',
-        ),
-        (dict(default_hooks=by_iteration(8, 4)['default_hooks']), 'middle of an epoch'),
-    ],
-)
-def test_what_cannot_be_exact_is_said_before_training(tmp_path, overrides, reason):
-    assert reason in log_of(train(tmp_path, **overrides))
-    log = log_of(train(tmp_path / 'again', tmp_path / 'iter_4.pth', **overrides))
-    assert reason in next(line for line in log.splitlines() if 'resume is not exact' in line)
-
-
 def test_another_seed_and_a_missing_optimizer_state_are_reported(tmp_path):
     weights_only = dict(type='CheckpointHook', interval=1, save_optimizer=False)
     train(tmp_path, default_hooks=dict(checkpoint=weights_only))
-    log = log_of(train(tmp_path / 'again', tmp_path / 'epoch_3.pth', randomness=dict(seed=None)))
+    log = log_of(train(tmp_path / 'again', tmp_path / 'epoch_3.pth', randomness=dict(seed=1)))
     assert 'set randomness=dict(seed=0)' in log
     assert 'has no optimizer state' in log
 
@@ -248,9 +232,3 @@ def test_a_batch_traded_for_accumulation_keeps_its_update(tmp_path, runner_type)
     resumed = run('again', 2, tmp_path / 'whole/iter_4.pth')
     assert resumed.recorder.lr[1::2] == whole.recorder.lr[4:]
     assert_same_weights(resumed, whole, tolerance=1e-5)
-
-
-def test_saving_by_iteration_at_an_epochs_end_is_warned_of(tmp_path):
-    hooks = by_iteration(24, 6)['default_hooks']
-    assert 'will not resume exactly' in log_of(train(tmp_path, default_hooks=hooks))
-    assert 'will not resume exactly' not in log_of(train(tmp_path / 'by_epoch'))

@@ -1,0 +1,142 @@
+"""Keeps track of a pass over a DataLoader, and opens one in the middle."""
+
+import contextlib
+import itertools
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from rich.progress import track
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..compat import data
+from ..compat.runners import replaced
+from . import random_state
+from .workers import Collate, InitWorker, Tagged, signals_held
+
+
+@dataclass
+class Pass:
+    """All that is needed to open a pass again where it is.
+
+    Attributes:
+        batches: How many have been handed out.
+        random: The main process's generators when it was opened. A sampler may draw from them.
+        draws_seed: Does opening it take a seed for the workers from those generators?
+        seed: That seed.
+        workers: Each worker's generators, pickled, after the last batch that it has delivered.
+        replays: Reach `batches` by loading them again.
+    """
+
+    batches: int = 0
+    random: dict | None = None
+    draws_seed: bool = True
+    seed: int | None = None
+    workers: dict[int, bytes] = field(default_factory=dict)
+    replays: bool = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | dict(workers={i: pickle.loads(s) for i, s in self.workers.items()})
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> 'Pass':
+        return cls(
+            **state | dict(workers={i: pickle.dumps(s) for i, s in state['workers'].items()})
+        )
+
+
+def can_skip(loader: DataLoader) -> bool:
+    """Can batches be passed over by their indices alone?"""
+    return loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+
+
+class Passes:
+    """Sits in a loader while `attached`. It is also the batch sampler that the loader reads.
+
+    Attributes:
+        current: The pass that was opened last.
+        choose_next: If set, it returns the next pass, in place of a new one.
+    """
+
+    def __init__(self, loader: DataLoader, shields_workers: bool) -> None:
+        self.loader, self.shields_workers = loader, shields_workers
+        self.current = Pass()
+        self.choose_next: Callable[[], Pass] | None = None
+        self._skip = self._padding = 0
+
+    def attached(self) -> contextlib.AbstractContextManager:
+        return data.intercept(self.loader, self._open, self)
+
+    def __len__(self) -> int:
+        return len(self.loader.batch_sampler)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[list]:
+        batches = iter(self.loader.batch_sampler)  # type: ignore[arg-type]
+        return self._skipping(batches) if self._skip else batches
+
+    def _skipping(self, batches: Iterator[list]) -> Iterator[list]:
+        padding = [[]] * self._padding
+        next(itertools.islice(batches, self._skip, self._skip), None)
+        yield from itertools.chain(padding, batches)
+
+    def _open(self, start: Callable[[], Iterator]) -> Iterator:
+        choose, self.choose_next = self.choose_next, None
+        if choose is not None:
+            self.current = choose()
+            data.drop_workers(self.loader)
+        elif data.keeps_workers(self.loader):
+            self.current = Pass(
+                draws_seed=False, seed=self.current.seed, workers=self.current.workers
+            )
+        else:
+            self.current = Pass()
+        now = self.current
+        with random_state.preserved() if now.batches else contextlib.nullcontext():
+            if now.random is not None:
+                random_state.restore(now.random)
+            now.random = random_state.capture(device=False)
+            return self._untagged(self._start(start, now), now)
+
+    def _start(self, start: Callable[[], Iterator], now: Pass) -> Iterator:
+        loader = self.loader
+        if now.batches and not now.replays:
+            # Batch k goes to worker k mod W. With no workers, one read carries out the skipping.
+            self._skip = now.batches
+            self._padding = now.batches % loader.num_workers if loader.num_workers else 1
+        trainer = os.getpid() if self.shields_workers else None
+        init = InitWorker(loader.worker_init_fn, now.seed, dict(now.workers), trainer)
+        with (
+            replaced(loader, 'collate_fn', Collate(loader.collate_fn)),
+            replaced(loader, 'worker_init_fn', init),
+            replaced(
+                loader, 'generator', loader.generator if now.draws_seed else torch.Generator()
+            ),
+            signals_held(self.shields_workers),
+        ):
+            batches = start()
+        if now.seed is None:
+            now.seed = data.base_seed(batches)
+        for _ in range(self._padding):
+            next(batches)
+        self._skip = self._padding = 0
+        if now.replays:
+            count, now.batches = now.batches, 0
+            for _ in with_progress(self._untagged(batches, now), count):
+                pass
+            now.replays = False
+        return batches
+
+    @staticmethod
+    def _untagged(batches: Iterator, now: Pass) -> Iterator:
+        for batch in batches:
+            if isinstance(batch, Tagged):
+                now.workers[batch.worker] = batch.state
+            now.batches += 1
+            yield batch.batch if isinstance(batch, Tagged) else batch
+
+
+def with_progress(batches: Iterator, count: int) -> Iterator:
+    return iter(track(itertools.islice(batches, count), 'Reading up to the checkpoint', count))

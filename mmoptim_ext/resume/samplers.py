@@ -1,0 +1,44 @@
+"""Moves samplers to an epoch, and back to their start."""
+
+import inspect
+import itertools
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+
+
+def sampler_of(loader: DataLoader) -> Any:
+    """With a batch sampler of its own, a loader's `sampler` is an unused default."""
+    return getattr(loader.batch_sampler, 'sampler', loader.sampler)
+
+
+def set_epoch(loader: DataLoader, epoch: int) -> None:
+    if hasattr(sampler := sampler_of(loader), 'set_epoch'):
+        sampler.set_epoch(epoch)
+
+
+def rewind(loader: DataLoader) -> bool:
+    """Build the samplers again in place, from the arguments that they keep. Say if that could be.
+
+    An `InfiniteSampler` is one long generator, which loses whatever workers have fetched ahead.
+    """
+    if isinstance(loader.dataset, IterableDataset):
+        return True
+    sampler = sampler_of(loader)
+    if not (hasattr(sampler, 'seed') or isinstance(sampler, SequentialSampler)):
+        return False  # its order came from the global generators, at a moment that has passed
+    both = [item for item in (sampler, loader.batch_sampler) if item is not None]
+    names = [inspect.signature(type(item)).parameters for item in both]
+    if not all(hasattr(item, name) for item, own in zip(both, names) for name in own):
+        return False
+    for item, own in zip(both, names):
+        item.__init__(**{name: getattr(item, name) for name in own})
+    return True
+
+
+def is_endless(loader: DataLoader) -> bool:
+    """Read past the stated length to find out. The samplers must be able to `rewind`."""
+    beyond = itertools.islice(loader.batch_sampler or (), 2 * len(loader), None)
+    found = next(beyond, None) is not None
+    rewind(loader)
+    return found

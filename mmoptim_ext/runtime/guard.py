@@ -1,0 +1,196 @@
+"""`skip_bad_updates`: one bad batch must not ruin a run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.dist import all_reduce
+from mmengine.logging import MessageHub
+from torch import Tensor, nn
+
+from ..checks import count, flag, number, unknown
+from ..grouping.plan import Plan
+from ..logs import warn
+from .clipping import Clipping
+from .part import Part
+
+_SPIKE_WARMUP = 10  # updates, before which nothing counts as a spike
+_SPIKE_MEMORY = 100
+
+
+def guard_settings(cfg: Any) -> dict[str, Any] | None:
+    """Check the value of `skip_bad_updates`, and return the arguments of `Guard`, or None."""
+    if cfg is None:
+        return dict(only_beside_clipping=True)
+    if not isinstance(cfg, Mapping):
+        return {} if flag('skip_bad_updates', cfg) else None
+    for key in cfg.keys() - {'max_in_a_row', 'spike_sigmas'}:
+        raise unknown('skip_bad_updates key', key, ['max_in_a_row', 'spike_sigmas'])
+    sigmas = cfg.get('spike_sigmas')
+    return dict(
+        max_in_a_row=count('max_in_a_row', cfg.get('max_in_a_row', 10), at_least=1),
+        spike_sigmas=None if sigmas is None else number('spike_sigmas', sigmas, positive=True),
+    )
+
+
+class Statistics:
+    """A copy of the running statistics of norm layers, which move in the forward pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.norms = [m for m in model.modules() if getattr(m, 'track_running_stats', False)]
+        self.copy: list[Tensor] = []
+
+    def _buffers(self) -> list[list[Tensor]]:
+        alike = defaultdict(list)
+        for buffer in (b for norm in self.norms for b in norm.buffers(recurse=False)):
+            if not nn.parameter.is_lazy(buffer):
+                alike[buffer.device, buffer.dtype, buffer.ndim].append(buffer)
+        return list(alike.values())
+
+    def take(self) -> list[Tensor]:
+        return [torch.cat(same) if same[0].ndim else torch.stack(same) for same in self._buffers()]
+
+    def restore(self) -> None:
+        for same, joined in zip(self._buffers(), self.copy):
+            for buffer, part in zip(same, joined.split([b.numel() for b in same])):
+                buffer.copy_(part.view_as(buffer))
+
+
+class Guard(Part):
+    """Skips an update whose gradient is not finite, or whose norm is a spike.
+
+    It goes by the norm of the whole gradient, which is the same on every rank. With
+    `only_beside_clipping` it takes no norm of its own.
+    """
+
+    name = 'guard'
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        clipping: Clipping,
+        max_in_a_row: int = 10,
+        spike_sigmas: float | None = None,
+        only_beside_clipping: bool = False,
+    ) -> None:
+        self.only_beside_clipping = only_beside_clipping
+        self.plan, self.clipping = plan, clipping
+        self.max_in_a_row, self.spike_sigmas = max_in_a_row, spike_sigmas
+        self.statistics = Statistics(model)
+        self.losses: list[Tensor] = []  # since the last update; looked at only if it is bad
+        self.load_state_dict({})
+
+    def has_work(self) -> bool:
+        """Unasked, it acts only where the norm is at hand and a bad one is not to be an error."""
+        options = getattr(self.clipping.controller.wrapper, 'clip_grad_kwargs', None) or {}
+        is_wanted = self.clipping.takes_norm() and not options.get('error_if_nonfinite')
+        return is_wanted or not self.only_beside_clipping
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            key: getattr(self, key) for key in ('skipped', 'in_a_row', 'seen', 'mean', 'variance')
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skipped = self.in_a_row = self.seen = 0
+        self.mean = self.variance = 0.0  # of the norm
+        vars(self).update(state)
+        self.statistics.copy = self.statistics.take()
+
+    def window_state(self) -> dict[str, list[Tensor]]:
+        """Return what this rank needs to undo an accumulation window that has begun."""
+        return dict(
+            statistics=[t.cpu() for t in self.statistics.copy],
+            losses=[t.cpu() for t in self.losses],
+        )
+
+    def load_window_state(self, state: dict[str, list[Tensor]]) -> None:
+        self.statistics.copy, self.losses = state['statistics'], state['losses']
+
+    def on_start(self) -> None:
+        # Weights may have been loaded since. A script may also have run its first batch already.
+        if not self.losses and all(t.isfinite().all() for t in self.statistics.take()):
+            self.statistics.copy = self.statistics.take()
+
+    def before_backward(self, loss: Tensor) -> None:
+        self.losses.append(loss.detach())
+
+    def before_update(self) -> None:
+        scaler = getattr(self.controller.wrapper, 'loss_scaler', None)
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._problem: str | None = None
+        self._is_judged = False
+        # Clipping spreads a NaN over all gradients, so the culprit is looked for first.
+        self._culprit = self._worst() if self.in_a_row + 1 >= self.max_in_a_row else None
+        self._norm = None
+        if not (self.clipping.takes_norm() or self.only_beside_clipping):
+            scale = self._scaler.get_scale() if self._scaler else 1.0
+            self._norm = self.clipping.measure() / scale
+
+    def before_step(self) -> None:
+        self._judge()
+        self.controller.skipping |= self._problem is not None
+
+    def _judge(self) -> None:
+        norm = self.clipping.norm if self._norm is None else self._norm
+        if self._is_judged or norm is None:
+            return
+        self._is_judged = True
+        if not math.isfinite(norm):
+            self._problem = 'the gradient is not finite'
+        elif self.spike_sigmas is not None:
+            # The floor keeps a norm that has hardly varied from making every change a spike.
+            limit = self.mean + self.spike_sigmas * max(math.sqrt(self.variance), 0.05 * self.mean)
+            if self.seen >= _SPIKE_WARMUP and norm > limit > 0:
+                self._problem = (
+                    f'the norm of the gradient is {norm:.3g}, against a usual {self.mean:.3g}'
+                )
+                norm = limit  # a lasting rise lifts the limit step by step
+            self.seen += 1
+            weight, gap = 1 / min(self.seen, _SPIKE_MEMORY), norm - self.mean
+            self.mean += weight * gap
+            self.variance = (1 - weight) * (self.variance + weight * gap**2)
+
+    def after_update(self) -> None:
+        is_stopped_by_scaler = not self._is_judged and self._scaler is not None
+        self._judge()
+        is_search = self._problem and is_stopped_by_scaler and self._is_scalers_search()
+        self.losses = []
+        if self._problem is None or is_search:
+            self.in_a_row = self.in_a_row if is_search else 0
+            self.statistics.copy = self.statistics.take()
+            return
+        self.statistics.restore()
+        self.skipped += 1
+        self.in_a_row += 1
+        MessageHub.get_current_instance().update_scalar('train/skipped_updates', self.skipped)
+        update = self.controller.clock.update
+        warn(f'Update {update} is skipped: {self._problem}. Skipped so far: {self.skipped}.')
+        if self.in_a_row >= self.max_in_a_row:
+            raise RuntimeError(
+                f'{self.in_a_row} updates in a row were skipped, because {self._problem}. The '
+                f'first bad gradient is that of {self._culprit}. The weights are those of the last '
+                'good update.'
+            )
+
+    def _is_scalers_search(self) -> bool:
+        """A gradient that overflows under a finite loss only means that the scale is too high."""
+        is_bad = torch.tensor(float(not all(loss.isfinite().all() for loss in self.losses)))
+        all_reduce(is_bad, 'max')
+        return not is_bad and self._scaler.get_scale() >= 1  # type: ignore[union-attr]
+
+    def _worst(self) -> str | None:
+        """Return the first tensor whose gradient is not finite, or else the largest's."""
+        sizes = {
+            entry.name: float(
+                torch.linalg.vector_norm(grad.to_local() if hasattr(grad, 'to_local') else grad)
+            )
+            for entry in self.plan.entries
+            if (grad := entry.tensor.param.grad) is not None
+        }
+        return max(
+            sizes, key=lambda n: sizes[n] if math.isfinite(sizes[n]) else math.inf, default=None
+        )

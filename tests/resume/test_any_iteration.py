@@ -1,0 +1,233 @@
+"""A run resumes bit for bit from any iteration, and reads no sample twice."""
+
+import collections
+import itertools
+import random
+
+import pytest
+import torch
+from mmengine.hooks import Hook
+from mmengine.registry import DATA_SAMPLERS, DATASETS, HOOKS
+from toy_runs import (
+    VALIDATION,
+    ToyData,
+    assert_same_weights,
+    by_iteration,
+    loader,
+    log_of,
+    make_runner,
+    optim,
+    train,
+)
+
+from mmoptim_ext import load_checkpoint
+
+SAFE = dict(type='SafeResumeHook')
+INFINITE = dict(type='InfiniteSampler', shuffle=True)
+WORKERS = [(0, False), (2, False), (2, True), (3, True)]
+
+
+def every(interval, by_epoch=False, **options):
+    hook = dict(type='CheckpointHook', by_epoch=by_epoch, interval=interval, **options)
+    return dict(default_hooks=dict(checkpoint=hook))
+
+
+def assert_exact(tmp_path, names, **overrides):
+    whole = train(tmp_path, **overrides)
+    for name in names:
+        resumed = train(tmp_path / name, tmp_path / f'{name}.pth', **overrides)
+        assert_same_weights(resumed, whole)
+        assert resumed.recorder.lr == whole.recorder.lr[-len(resumed.recorder.lr) :]
+        assert 'not exact' not in log_of(resumed)
+    return whole
+
+
+@pytest.mark.parametrize(
+    ('seed', 'workers', 'loop'),
+    [
+        (i, *case)
+        for i, case in enumerate(itertools.product(WORKERS, ['epochs', 'passes', 'endless']))
+    ],
+)
+def test_from_any_iteration(tmp_path, seed, workers, loop):
+    rng = random.Random(seed)
+    data = loader(workers=workers[0], persistent=workers[1], noise=0.3, size=20)
+    epochs = dict(train_cfg=dict(by_epoch=True, max_epochs=3))
+    overrides = (epochs if loop == 'epochs' else by_iteration(15, val_interval=4)) | every(1)
+    assert_exact(
+        tmp_path,
+        [f'iter_{i}' for i in (rng.randint(1, 4), rng.choice([5, 10]), rng.randint(6, 14))],
+        runner_type=['Runner', 'FlexibleRunner'][seed % 2],
+        model=dict(type='NormNet', dropout=0.2),
+        optim_wrapper=optim(wrapper=dict(accumulative_counts=rng.choice([1, 2, 4]))),
+        param_scheduler=dict(type='ExponentialLR', gamma=0.9, by_epoch=loop == 'epochs'),
+        randomness=dict(seed=rng.choice([0, None])),
+        **VALIDATION,
+        **overrides
+        | dict(train_dataloader=data | (dict(sampler=INFINITE) if loop == 'endless' else {})),
+    )
+
+
+@HOOKS.register_module(force=True)
+class Switches(Hook):
+    """Changes the augmentation and restarts persistent workers, as RTMDet's hook does."""
+
+    has_switched = False
+
+    def before_train_epoch(self, runner):
+        if runner.epoch >= 2 and not self.has_switched:
+            self.has_switched = True
+            runner.train_dataloader.dataset.noise = 1.0
+            runner.train_dataloader._iterator = None
+        if runner.epoch == 1:
+            runner.optim_wrapper.param_groups[0]['lr'] /= 2
+        torch.rand(1)
+
+
+@pytest.mark.parametrize(
+    ('saving', 'names'),
+    [(every(1, True), ['epoch_1', 'epoch_2', 'epoch_3']), (every(1), ['iter_8', 'iter_15'])],
+)
+def test_hooks_that_act_at_the_start_of_an_epoch(tmp_path, saving, names):
+    assert_exact(
+        tmp_path,
+        names,
+        model=dict(type='ToyNet', dropout=0.2),
+        train_dataloader=loader(workers=2, persistent=True, noise=0.3),
+        custom_hooks=[SAFE, dict(type='Switches')],
+        **saving,
+    )
+
+
+@DATA_SAMPLERS.register_module(force=True)
+class GlobalSampler(torch.utils.data.RandomSampler):
+    """Takes its order from torch's global generator."""
+
+    def __init__(self, dataset, seed):
+        super().__init__(dataset)
+
+
+@pytest.mark.parametrize('workers', WORKERS[:3])
+def test_a_sampler_with_no_seed_of_its_own(tmp_path, workers):
+    data = loader(workers=workers[0], persistent=workers[1]) | dict(
+        sampler=dict(type='GlobalSampler')
+    )
+    model = dict(type='ToyNet', dropout=0.2)
+    assert_exact(tmp_path, ['iter_9'], model=model, train_dataloader=data, **every(9))
+
+
+@DATASETS.register_module(force=True)
+class Counted(ToyData):
+    reads = collections.Counter()
+
+    def __getitem__(self, index):
+        self.reads[index] += 1
+        return super().__getitem__(index)
+
+
+class Indices(Hook):
+    def __init__(self):
+        self.seen = []
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        self.seen.append(batch_idx)
+
+
+@pytest.mark.parametrize(
+    'overrides', [dict(train_cfg=dict(by_epoch=True, max_epochs=1)), by_iteration(6)]
+)
+def test_no_sample_is_read_twice_and_hooks_see_the_true_index(tmp_path, overrides):
+    overrides = overrides | every(4)
+    overrides['train_dataloader'] = overrides.get('train_dataloader', loader()) | dict(
+        dataset=dict(type='Counted')
+    )
+    train(tmp_path, **overrides)
+    Counted.reads.clear()
+    runner = make_runner(tmp_path / 'again', tmp_path / 'iter_4.pth', **overrides)
+    runner.register_hook(indices := Indices())
+    runner.train()
+    assert (Counted.reads.total(), indices.seen) == (8, [4, 5])
+    assert type(runner.train_dataloader) is torch.utils.data.DataLoader
+
+
+class Stream(torch.utils.data.IterableDataset):
+    metainfo = {}
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        return iter(list(ToyData(noise=0.3)))
+
+
+DATASETS.register_module(module=Stream, force=True)
+
+
+@pytest.mark.parametrize('overrides', [{}, by_iteration(20)])
+def test_an_iterable_data_set_is_read_again_with_a_progress_bar(tmp_path, overrides, capsys):
+    data = loader(workers=1) | dict(dataset=dict(type='Stream'), sampler=None)
+    assert_exact(tmp_path, ['iter_9'], **overrides | every(9) | dict(train_dataloader=data))
+    assert 'Reading up to the checkpoint' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize('sampler', [INFINITE, loader()['sampler']])
+def test_other_workers_keep_the_order_and_are_named(tmp_path, sampler):
+    def overrides(workers):
+        return by_iteration(20, 9) | dict(
+            train_dataloader=loader(workers=workers) | dict(sampler=sampler)
+        )
+
+    whole = train(tmp_path, **overrides(0))
+    resumed = train(tmp_path / 'again', tmp_path / 'iter_9.pth', **overrides(2))
+    assert_same_weights(resumed, whole)
+    assert 'num_workers 0 -> 2' in log_of(resumed)
+
+
+def test_format_1_reads_again_to_get_its_workers_state_back(tmp_path):
+    overrides = by_iteration(12, 7) | dict(
+        train_dataloader=loader(workers=2, noise=0.3) | dict(sampler=INFINITE)
+    )
+    whole = train(tmp_path, **overrides)
+    checkpoint = load_checkpoint(str(tmp_path / 'iter_7.pth'))
+    checkpoint['mmoptim_ext'] = dict(
+        version=1, random=[checkpoint['mmoptim_ext']['ranks'][0]['random']]
+    )
+    torch.save(checkpoint, tmp_path / 'old.pth')
+    assert_same_weights(train(tmp_path / 'again', tmp_path / 'old.pth', **overrides), whole)
+
+
+def test_a_new_batch_size_keeps_the_place_in_the_epoch(tmp_path):
+    train(tmp_path, **every(10))
+    resumed = train(tmp_path / 'again', tmp_path / 'iter_10.pth', train_dataloader=loader(8))
+    assert len(resumed.recorder.lr) == 12 - 5
+
+
+@pytest.mark.parametrize('runner_type', ['Runner', 'FlexibleRunner'])
+def test_the_averaged_weights_resume(tmp_path, runner_type):
+    hooks = [SAFE, dict(type='EMAHook', momentum=0.1)]
+    assert_exact(tmp_path, ['epoch_2'], runner_type=runner_type, custom_hooks=hooks)
+    assert_same_weights(tmp_path / 'epoch_2/epoch_4.pth', tmp_path / 'epoch_4.pth')
+
+
+@pytest.mark.parametrize(
+    ('overrides', 'name'), [({}, 'epoch_2'), (by_iteration(24, 12, val_interval=6), 'iter_12')]
+)
+def test_a_plateau_scheduler_gets_the_validation_that_it_missed(tmp_path, overrides, name):
+    plateau = dict(
+        type='ReduceOnPlateauLR', monitor='toy/loss', patience=0, threshold=0.99, factor=0.5
+    )
+    whole = assert_exact(tmp_path, [name], param_scheduler=plateau, **VALIDATION, **overrides)
+    assert whole.recorder.lr[-1]['head.weight'] == 0.0025
+
+
+def test_a_validation_on_which_nothing_depends_is_not_run_again(tmp_path):
+    train(tmp_path, **VALIDATION)
+    assert 'Epoch(val) [2]' not in log_of(
+        train(tmp_path / 'b', tmp_path / 'epoch_2.pth', **VALIDATION)
+    )
+
+
+def test_early_stopping_keeps_its_count(tmp_path):
+    stopping = dict(type='EarlyStoppingHook', monitor='toy/loss', min_delta=99, patience=2)
+    whole = assert_exact(tmp_path, ['epoch_2'], custom_hooks=[SAFE, stopping], **VALIDATION)
+    assert whole.epoch == 3
