@@ -14,12 +14,13 @@ from ..checkpoints.loaders import Loader
 from ..checkpoints.version import read_record
 from ..checks import ConfigError, flag, number
 from ..compat.runners import is_about_to_load, is_about_to_resume
+from ..grouping.rules.yolo import check_bias_warmup
 from ..logs import warn
 from ..registry import namesakes, register
 from ..resume.data_position import DataPosition
 from ..resume.files import Files
 from ..resume.handover import Handover
-from ..resume.local_state import Buffers, Gradients
+from ..resume.local_state import Buckets, Buffers, Gradients
 from ..resume.random_state import RandomState
 from ..resume.run import Loaded, Run, RunPart
 from ..resume.signals import Signals
@@ -64,8 +65,8 @@ class SafeResumeHook(Hook):
     def parts(self) -> list[RunPart]:
         """Return the parts of one run. At equal priority they act in this order."""
         files = Files()
-        parts = [RandomState(), DataPosition(self.save_on_signal), Gradients(), Buffers(), files]
-        parts.append(MissedValidation())
+        parts = [RandomState(), DataPosition(self.save_on_signal), Buckets(), Gradients()]
+        parts += [Buffers(), files, MissedValidation()]
         if self.save_on_signal or self.save_every_minutes:
             parts.append(Signals(files, self.save_on_signal, self.save_every_minutes))
         return parts
@@ -107,6 +108,10 @@ class SafeResumeHook(Hook):
         loaded, self._loaded = self._loaded, Loaded()
         with Run(self.parts(), self._handover, loaded).attached(runner):
             return run_loop()
+
+    def before_train(self, runner: Runner) -> None:
+        for message in check_bias_warmup(runner.hooks, runner.model, runner.optim_wrapper, True):
+            warn(message)
 
     def _keep_averages(self, runner: Runner | None = None) -> None:
         while self._averages:

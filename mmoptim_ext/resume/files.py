@@ -83,7 +83,7 @@ class Files(RunPart):
         broadcast_object_list(refusal)
         if refusal[0]:
             raise refusal[0]
-        self.runner, self.stack, self.hooks = runner, stack, checkpoint_hooks(runner)
+        self.stack, self.hooks = stack, checkpoint_hooks(runner)
         self.pending_removals: list[tuple[CheckpointHook, str]] = []
         self.latest: str | None = None
         self.latest_time, self.is_up_to_date = time.monotonic(), self.run.loaded is not None

@@ -1,7 +1,6 @@
 """What each rank holds for itself, and MMEngine does not save."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 from mmengine.hooks import EMAHook
@@ -9,6 +8,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
 from torch import Tensor
 
+from ..compat.ddp import bucket_order, teach_bucket_order
 from ..compat.fsdp import is_sharded
 from ..compat.wrappers import set_inner_count
 from ..grouping.tensors import list_tensors, unwrap
@@ -36,9 +36,6 @@ class Gradients(RunPart):
     """The gradients so far, where a checkpoint falls inside an accumulation window."""
 
     name = 'gradients'
-
-    def attach(self, runner: Runner, stack: ExitStack) -> None:
-        self.runner = runner
 
     def _params(self) -> dict[str, Tensor]:
         return {tensor.name: tensor.param for tensor in list_tensors(self.runner.model)}
@@ -81,13 +78,29 @@ class Gradients(RunPart):
         log('The gradients of the unfinished accumulation window are restored.')
 
 
+class Buckets(RunPart):
+    """The order of DDP's gradients in its buckets, which decides how 3 or more ranks round a sum.
+
+    DDP learns it from the first backward pass, so a resumed run would make that one in another.
+    """
+
+    name = 'buckets'
+    order: list[int] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.order is None and self.runner.world_size > 2:
+            self.order = bucket_order(self.runner.model)
+        return dict(order=self.order) if self.order else {}
+
+    def before_train(self, runner: Runner) -> None:
+        if self.saved:
+            teach_bucket_order(runner.model, self.saved['order'])
+
+
 class Buffers(RunPart):
     """BatchNorm's statistics and the like on all ranks but the first, whose are in the weights."""
 
     name = 'buffers'
-
-    def attach(self, runner: Runner, stack: ExitStack) -> None:
-        self.runner = runner
 
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         averages = [hook.ema_model for hook in self.runner.hooks if isinstance(hook, EMAHook)]

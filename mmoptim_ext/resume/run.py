@@ -43,6 +43,7 @@ class RunPart(Hook):
     priority = 85  # after all else that may draw random numbers, and before CheckpointHook
     name = ''
     run: 'Run'
+    runner: Runner
     saved: dict[str, Any] = {}
 
     def attach(self, runner: Runner, stack: contextlib.ExitStack) -> None:
@@ -83,7 +84,7 @@ class Run(Hook):
             if self.loaded and not 0 < runner.iter == self.loaded.iteration:
                 self.loaded = None  # it was `load_from`
             for part in self.parts:
-                part.run = self
+                part.run, part.runner = self, runner
                 part.attach(runner, stack)
             yield
 

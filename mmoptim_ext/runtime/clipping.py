@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.wrappers import never_compiled
 from ..grouping.tensors import fsdp_units
 from ..kernels import fused
 from .part import Part
@@ -50,7 +49,6 @@ class Clipping(Part):
         params = [param for param in self.controller.params() if param.grad is not None]
         return self.clip(params, math.inf)
 
-    @never_compiled
     def clip(
         self, parameters: list[Tensor], max_norm: float, norm_type: float = 2.0, **options: Any
     ) -> float:

@@ -90,7 +90,10 @@ def test_a_spike_is_skipped_also_after_a_resume():
 @needs_scaler
 @pytest.mark.parametrize('options', [CLIP, {}])
 def test_a_scalers_search_does_not_count(options):
-    scaling = dict(loss_scale=dict(init_scale=2.0**127, backoff_factor=2.0**-20), skip_bad_updates=dict(max_in_a_row=1))
+    scaling = dict(
+        loss_scale=dict(init_scale=2.0**127, backoff_factor=2.0**-20),
+        skip_bad_updates=dict(max_in_a_row=1),
+    )
     model, wrapper = trained([30] * 14, **AMP, **scaling, **options)
     assert wrapper.loss_scaler.get_scale() < 2.0**125
     assert skipped(wrapper) == 0
