@@ -49,7 +49,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -92,10 +92,10 @@ def run(args: argparse.Namespace) -> int:
         elif args.why is None:
             explanation.notes += decayed_tables(explanation)
         if args.plot:
-            with _writing(args.plot):
+            with writing(args.plot):
                 plot.save(figure, args.plot)
         if args.html:
-            with _writing(args.html):
+            with writing(args.html):
                 args.html.write_text(page.render(explanation, figure), encoding='utf-8')
 
     with _reader_may_leave():

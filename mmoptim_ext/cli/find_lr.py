@@ -17,7 +17,7 @@ from ..checks import ConfigError, count, number
 from ..find_lr.suggestion import Curve, suggest_lr
 from ..find_lr.sweep import Sweep
 from .config import add_config_arguments
-from .explain import _writing
+from .explain import writing
 from .runners import open_runner, resume_arguments, runner_config
 
 
@@ -132,6 +132,6 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(_as_json(curves))
     if args.plot:
-        with _writing(args.plot):
+        with writing(args.plot):
             save(draw(curves, present), args.plot)
     return 0

@@ -23,7 +23,7 @@ from .words import counted
 _FORMATS = ('.png', '.pdf', '.svg')
 _MOST_IN_LEGEND = 6
 _MOST_TICKS = 22
-_STYLE: Any = {
+STYLE: Any = {
     'font.size': 9,
     'axes.titlesize': 10,
     'axes.titlelocation': 'left',
@@ -152,7 +152,7 @@ def draw(explanation: Explanation, curves: list[Curves | None]) -> Figure:
         explanation.notes.append(f'Scheduled too, and not drawn: {", ".join(sorted(others))}.')
     notes = dict.fromkeys(note for note in explanation.notes if note != ASSUMED_NOTE)  # on the axis
     lines = [line for note in notes for line in textwrap.wrap(_literal(note), 160)]
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         figure = Figure(figsize=(11, 3.6 * len(parts) + 0.2 * len(lines)), layout='constrained')
         grid = figure.subplots(len(parts), 3, squeeze=False, width_ratios=(1, 0.85, 1.2))
         for row, part, own in zip(grid, parts, curves):
@@ -168,12 +168,12 @@ def check_format(path: Path) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         figure.savefig(path, dpi=200)
 
 
 def as_svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         figure.savefig(buffer, format='svg', metadata={'Date': None})
     return buffer.getvalue()

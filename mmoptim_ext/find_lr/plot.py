@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..explain.plot import _STYLE
+from ..explain.plot import STYLE
 from .suggestion import Curve, smooth, suggest_lr
 
 
@@ -33,7 +33,7 @@ def _panel(axes: Axes, name: str, curve: Curve, present_lr: float) -> None:
 
 def draw(curves: Mapping[str, Curve], present_lrs: Mapping[str, float]) -> Figure:
     """A panel for each optimizer, with the suggestion and the config's lr marked."""
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         figure = Figure(figsize=(6.4, 3.6 * len(curves)), layout='constrained')
         for (axes,), name in zip(figure.subplots(len(curves), squeeze=False), curves):
             _panel(axes, name, curves[name], present_lrs[name])
