@@ -90,6 +90,7 @@ def _sweep(
     # Slightly off, so that no group with an absolute lr is merged with one that follows the base.
     built_lr = _wrappers(cfg)[name].optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
     resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
+    resuming |= dict(save_on_signal=False, save_every_minutes=None)
     runner = stack.enter_context(open_runner(cfg, resuming))
     lrs = np.geomspace(args.start, args.stop, args.steps).tolist()
     return Sweep(lrs, built_lr, name).run(runner)

@@ -43,6 +43,14 @@ def _groups_that_follow_base_lr(wrapper: BaseOptimWrapper) -> list[dict]:
     return [g for g in real_groups(wrapper) if fixed.isdisjoint(g.get('param_names', ()))]
 
 
+def _take_every_update(wrapper: BaseOptimWrapper) -> None:
+    controller = Controller.of(wrapper)
+    # The lr must also suit the tensors that `freeze_until` would release later.
+    controller.clock.update = max((entry.freeze_until for entry in _entries(wrapper)), default=0)
+    if guard := controller.parts.get('guard'):  # skipped updates would hide the divergence
+        controller.remove(guard)
+
+
 def _mean_over_ranks(outputs: Mapping[str, Any]) -> float:
     """Return the loss of a `train_step`. It is the same on all ranks, so they stop together."""
     keys = ['loss'] if 'loss' in outputs else [key for key in outputs if 'loss' in key]
@@ -92,10 +100,9 @@ class Sweep(Hook):
         if self.name not in wrappers:
             raise unknown('optimizer', self.name, wrappers)
         wrapper = wrappers[self.name]
-        clock = Controller.of(wrapper).clock
-        self._accumulation = clock.accumulation
-        # The lr must also suit the tensors that `freeze_until` would release later.
-        clock.update = max((entry.freeze_until for entry in _entries(wrapper)), default=0)
+        self._accumulation = Controller.of(wrapper).clock.accumulation
+        for member in wrappers.values():
+            _take_every_update(member)
         # By now each group's lr holds its own factors, and that of auto_scale_lr.
         groups = _groups_that_follow_base_lr(wrapper)
         self._factors = [(group, float(group['lr']) / self.built_lr) for group in groups]

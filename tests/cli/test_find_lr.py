@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import signal
 import tempfile
 from pathlib import Path
 
@@ -73,6 +74,8 @@ class SweepWitness(Hook):
         groups = runner.optim_wrapper.optimizer.param_groups
         lr = {p: group['lr'] for group in groups for p in group['params']}
         self.lrs.append({name: lr[p] for name, p in named.items()})
+        SweepWitness.on_sigterm = signal.getsignal(signal.SIGTERM)
+        SweepWitness.checkpoints = list(Path(runner.work_dir).glob('*.pth'))
         self.weights.append({name: p.detach().clone() for name, p in named.items()})
 
 
@@ -267,6 +270,22 @@ def test_a_loss_that_is_not_finite_ends_the_sweep(tmp_path, capsys, nan_from):
     )
     found = find(capsys, path, *SHORT, '--plot', str(tmp_path / 'lr.svg'))
     assert (len(found['lr']), len(found['loss']), found['suggestion']) == (nan_from, nan_from, None)
+
+
+def test_the_guard_does_not_hide_divergence(tmp_path, capsys):
+    guard = dict(skip_bad_updates=dict(max_in_a_row=1, spike_sigmas=1))
+    wrapper = sgd(constructor='GroupedOptimWrapperConstructor', **guard)
+    path = least_squares(tmp_path, optim_wrapper=wrapper)
+    found = find(capsys, path, '--start', '1e-3', '--stop', '100', '--steps', '60')
+    assert found['loss'] == pytest.approx(descent(found['lr']), rel=1e-4, abs=1e-9)
+    assert found['loss'][-1] > 4 * found['loss'][0]
+
+
+def test_nothing_is_saved_on_a_signal_or_by_the_clock(tmp_path, capsys):
+    hooks = [dict(type='SafeResumeHook', save_every_minutes=1e-9), WITNESS]
+    find(capsys, least_squares(tmp_path, custom_hooks=hooks), *SHORT)
+    assert SweepWitness.on_sigterm == signal.getsignal(signal.SIGTERM)
+    assert not SweepWitness.checkpoints
 
 
 def on_two_ranks(path):
