@@ -111,7 +111,11 @@ def private_names(module, tree):
 def test_private_names_of_other_packages_stay_in_compat_and_kernels():
     found = []
     for module, tree in SOURCES.items():
-        own = {getattr(node, 'name', None) for node in ast.walk(tree)} | {'_make', '_replace'}
+        own = {getattr(node, 'name', None) for node in ast.walk(tree)} | {
+            '_make',
+            '_replace',
+            '_exit',
+        }
         own |= {
             node.attr
             for node in ast.walk(tree)

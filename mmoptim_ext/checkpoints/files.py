@@ -83,15 +83,15 @@ def list_checkpoints(
     return sorted(saved, key=lambda path: (path.stat().st_mtime, step_of(path)), reverse=True)
 
 
-def _saved_at(path: Path, trust: bool) -> float:
+def _saved_at(path: Path) -> float:
     """Return when a checkpoint says that it was written. Format 1 does not say."""
-    if (checkpoint := peek(str(path), trust)) is not None:
+    if (checkpoint := peek(str(path))) is not None:
         return checkpoint.get(KEY, {}).get('saved_at', 0)
     return path.stat().st_mtime  # it is damaged, or a folder
 
 
 def find_resumable(
-    work_dir: str, out_dir: str | None = None, filename_tmpl: str | None = None, trust: bool = False
+    work_dir: str, out_dir: str | None = None, filename_tmpl: str | None = None
 ) -> str | None:
     """Return the newest sound checkpoint of a run, or None if it has not written one.
 
@@ -101,7 +101,7 @@ def find_resumable(
     if '://' in (pointed := _pointer(Path(work_dir))):
         return pointed
     candidates = list_checkpoints(work_dir, out_dir, filename_tmpl)
-    for path in sorted(candidates, key=lambda path: -_saved_at(path, trust)):
+    for path in sorted(candidates, key=lambda path: -_saved_at(path)):
         try:
             verify(str(path))
             return str(path)

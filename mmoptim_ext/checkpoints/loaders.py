@@ -55,11 +55,11 @@ def _loader_of(runner: Any) -> Loader | None:
 def _find_latest(work_dir: str) -> str | None:
     """Serve `resume=True`."""
     runner = calling_runner()
-    if (loader := _loader_of(runner)) is None:
+    if _loader_of(runner) is None:
         return find_latest_checkpoint(work_dir)
     hook = next(iter(checkpoint_hooks(runner)), None)
     place = (hook.out_dir, hook.filename_tmpl) if hook else (None, None)
-    return find_resumable(work_dir, *place, loader.trust)
+    return find_resumable(work_dir, *place)
 
 
 def _download(url: str) -> str:

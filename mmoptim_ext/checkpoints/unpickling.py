@@ -72,8 +72,27 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module.replace('._core', '.core'), name)
 
 
-_RESTRICTED = types.ModuleType('restricted_pickle')
-vars(_RESTRICTED).update(Unpickler=_Unpickler, load=lambda f, **kw: _Unpickler(f, **kw).load())
+class _Inert(dict):
+    """Takes the place of any object, and does nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Also serves as `__setstate__` and `append`."""
+
+    __setstate__ = append = extend = __init__
+
+
+class _Peeker(_Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except ConfigError:
+            return _Inert
+
+
+def _as_module(unpickler: type[pickle.Unpickler]) -> types.ModuleType:
+    module = types.ModuleType('restricted_pickle')
+    vars(module).update(Unpickler=unpickler, load=lambda f, **kw: unpickler(f, **kw).load())
+    return module
 
 
 def verify(path: str) -> None:
@@ -117,20 +136,20 @@ def load_checkpoint(
     if not os.path.isfile(path):
         raise FileNotFoundError(f'There is no checkpoint at {path}.')
     verify(path)
-    return _load(path, map_location, trust, **options)
+    if trust:
+        return torch.load(path, map_location, weights_only=False, **options)
+    return _load(path, map_location, _Unpickler, **options)
 
 
-def peek(path: str, trust: bool) -> dict | None:
-    """Return a checkpoint whose tensors are neither read nor verified, if it opens."""
+def peek(path: str) -> dict | None:
+    """Return a checkpoint's plain data, if it opens. No tensor is read, and no code runs."""
     try:
-        return dict(_load(path, 'cpu', trust, mmap=True))
+        return dict(_load(path, 'cpu', _Peeker, mmap=True))
     except Exception:  # loading it in earnest will say what is wrong
         return None
 
 
-def _load(path: str, map_location: Any, trust: bool, **options: Any) -> Any:
-    if trust:
-        return torch.load(path, map_location, weights_only=False, **options)
+def _load(path: str, map_location: Any, unpickler: type[_Unpickler], **options: Any) -> Any:
     try:
         # torch.load sends these two formats past the unpickler.
         if tarfile.is_tarfile(path):
@@ -140,7 +159,7 @@ def _load(path: str, map_location: Any, trust: bool, **options: Any) -> Any:
                 if any(name.endswith('/constants.pkl') for name in archive.namelist()):
                     raise _untrusted('TorchScript')
         return torch.load(
-            path, map_location, pickle_module=_RESTRICTED, weights_only=False, **options
+            path, map_location, pickle_module=_as_module(unpickler), weights_only=False, **options
         )
     except ConfigError as error:
         raise ConfigError(f'Cannot load {path}: {error}') from None

@@ -49,16 +49,14 @@ def _use_mixed_precision(cfg: Config) -> None:
         wrapper['type'] = 'AutocastOptimWrapper'
 
 
-def _choose_checkpoint(cfg: Config, flag: str | None, trust: bool) -> None:
+def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
     wanted = flag or cfg.get('resume')
     if wanted is True:  # MMEngine's spelling: resume from `load_from`, or else the latest
         wanted = cfg.get('load_from') or 'auto'
     path = wanted
     if wanted == 'auto':
         saving = (cfg.get('default_hooks') or {}).get('checkpoint') or {}
-        path = find_resumable(
-            cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'), trust
-        )
+        path = find_resumable(cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'))
     cfg.resume = bool(path)
     if path:
         path = os.path.expanduser(path)
@@ -69,11 +67,11 @@ def _choose_checkpoint(cfg: Config, flag: str | None, trust: bool) -> None:
         warn(f'There is nothing to resume in {cfg.work_dir}: training starts from the beginning.')
 
 
-def _keep_seed(cfg: Config, trust: bool) -> None:
+def _keep_seed(cfg: Config) -> None:
     """A Runner seeds its sampler before it reads the checkpoint, so it must be told in advance."""
     randomness = cfg.get('randomness') or {}
     if cfg.resume and randomness.get('seed') is None:
-        meta = (peek(cfg.load_from, trust) or {}).get('meta', {})
+        meta = (peek(cfg.load_from) or {}).get('meta', {})
         cfg.randomness = {**randomness, 'seed': meta.get('seed')}
 
 
@@ -95,8 +93,8 @@ def run(args: argparse.Namespace) -> int:
         save_every_minutes=args.save_every_minutes,
     )
     refuse_if_claimed(cfg.work_dir)  # already here, as building a Runner writes into the work dir
-    _choose_checkpoint(cfg, args.resume, resuming.get('trust', False))
-    _keep_seed(cfg, resuming.get('trust', False))
+    _choose_checkpoint(cfg, args.resume)
+    _keep_seed(cfg)
     with open_runner(cfg, resuming) as runner:
         runner.train()
     return 0
