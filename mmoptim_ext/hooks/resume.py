@@ -83,6 +83,9 @@ class SafeResumeHook(Hook):
         if not self.trust:
             meta.pop('config', None)  # Runner.resume would run it as Python
         caveats = self._handover.prepare(runner, checkpoint, record['parts'].get('schedules', {}))
+        # The log's epoch has not moved on yet when a checkpoint is written at an epoch's end.
+        logged = checkpoint.get('message_hub', {}).get('runtime_info', {}).get('epoch')
+        record.setdefault('mid_epoch', logged == meta.get('epoch'))
         self._loaded = Loaded(meta.get('iter'), record, caveats)
         for hook in runner.hooks if is_about_to_load(runner) else ():
             # FlexibleRunner loads before EMAHook has built its model, and then has it built again.
@@ -115,7 +118,8 @@ class SafeResumeHook(Hook):
 
     def _keep_averages(self, runner: Runner | None = None) -> None:
         while self._averages:
-            hook, hook.ema_model = self._averages.popitem()
+            hook, model = self._averages.popitem()
+            hook.ema_model = model
 
     before_val = before_test = _keep_averages
 

@@ -11,6 +11,7 @@ from ..checks import ConfigError, some
 from ..compat.modules import TRANSPARENT
 from ..grouping.groups import KERNEL_KEYS
 from ..grouping.plan import Plan
+from ..grouping.tensors import TensorInfo
 from ..logs import warn
 from ..optimizers.arguments import signature_defaults
 from ..optimizers.zero import ZeroShardedOptimizer
@@ -83,7 +84,9 @@ class StateByName(Part):
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.tensors = {entry.tensor.param: entry.tensor for entry in plan.entries}
+        self.tensors: dict[Tensor, TensorInfo] = {
+            entry.tensor.param: entry.tensor for entry in plan.entries
+        }
         self.added: dict[Tensor, str] = {}
         self.saved_groups: list[dict] = []
         self.sources: list[dict[str, int]] | None = None

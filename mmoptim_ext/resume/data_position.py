@@ -35,7 +35,7 @@ class DataPosition(RunPart):
         if not isinstance(loader, DataLoader):
             return
         self.is_epochs = not isinstance(loop, IterBasedTrainLoop)
-        self._early_seed = None
+        self._early_seed: int | None = None
         if self.is_epochs:
             run_iter = functools.partial(self._run_iter, loop.run_iter)
             stack.enter_context(replaced(loop, 'run_iter', run_iter))
@@ -77,10 +77,10 @@ class DataPosition(RunPart):
         if self.passes is None:
             return {}
         loader = self.passes.loader
-        # A checkpoint may be written before a resumed run has opened its first pass.
-        current = self._resumed if self.passes.choose_next else self.passes.current
+        if self.passes.choose_next and self.saved:  # a resumed run that has not opened a pass yet
+            return self.saved
         return dict(
-            current=current.state_dict(),
+            current=self.passes.current.state_dict(),
             pass_count=self.pass_count,
             shape=_shape(loader),
             seeds=_seeds(loader),
@@ -135,7 +135,7 @@ class DataPosition(RunPart):
     def _count_batches(self, runner: Runner, loader: DataLoader) -> int:
         """Work the place in the present pass out from the iteration."""
         if self.is_epochs:
-            return min(runner.iter - runner.epoch * len(loader), len(loader))
+            return min(max(runner.iter - runner.epoch * len(loader), 0), len(loader))
         if can_skip(loader) and samplers.rewind(loader) and samplers.is_endless(loader):
             return runner.iter
         self.pass_count, batches = divmod(runner.iter, len(loader))

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..checks import ConfigError, some
@@ -145,7 +145,7 @@ class GroupValues(Part):
         self._sources = []
 
 
-def _starts(groups: list[Values] | None) -> list[dict[str, Any]]:
+def _starts(groups: Sequence[Values] | None) -> list[dict[str, Any]]:
     return [{k: v for k, v in g.items() if k.startswith('initial_')} for g in groups or ()]
 
 

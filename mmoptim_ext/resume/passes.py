@@ -43,9 +43,9 @@ class Pass:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> 'Pass':
-        return cls(
-            **state | dict(workers={i: pickle.dumps(s) for i, s in state['workers'].items()})
-        )
+        restored = cls(**state)
+        restored.workers = {i: pickle.dumps(own) for i, own in state['workers'].items()}
+        return restored
 
 
 def can_skip(loader: DataLoader) -> bool:
@@ -78,7 +78,7 @@ class Passes:
         return self._skipping(batches) if self._skip else batches
 
     def _skipping(self, batches: Iterator[list]) -> Iterator[list]:
-        padding = [[]] * self._padding
+        padding: list[list] = [[]] * self._padding
         next(itertools.islice(batches, self._skip, self._skip), None)
         yield from itertools.chain(padding, batches)
 

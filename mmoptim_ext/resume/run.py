@@ -23,7 +23,7 @@ class Loaded:
 
     Attributes:
         iteration: Where the run goes on, which a new batch size may have changed.
-        record: What this package had added to the checkpoint.
+        record: What this package had added to the checkpoint, in the present format.
         caveats: Why the resume will not be exact.
     """
 
@@ -40,7 +40,9 @@ class RunPart(Hook):
         saved: From `before_train` on, what `state_dict` returned on this rank of the saved run.
     """
 
-    priority = 85  # after all else that may draw random numbers, and before CheckpointHook
+    priority: int | str = (
+        85  # after all else that may draw random numbers, and before CheckpointHook
+    )
     name = ''
     run: 'Run'
     runner: Runner
@@ -99,8 +101,7 @@ class Run(Hook):
         record, (rank, world_size) = self.loaded.record, get_dist_info()
         self.is_validated = record.get('validated', False)
         is_epochs = not isinstance(runner.train_loop, IterBasedTrainLoop)
-        in_epoch = not is_epochs or runner.iter > runner.epoch * len(runner.train_dataloader)
-        self.is_mid_epoch = self.repeats_epoch_start = in_epoch
+        self.is_mid_epoch = self.repeats_epoch_start = record['mid_epoch'] or not is_epochs
         ranks = record.get('ranks', [])
         if len(ranks) == world_size and ranks[rank] is not None:
             for part in self.parts:
@@ -172,6 +173,7 @@ class Run(Hook):
         checkpoint[KEY] = new_record(
             dict(schedules=self.handover.state_dict()),
             ranks=ranks,
+            mid_epoch=self.is_mid_epoch,
             validated=self.is_validated,
             saved_at=time.time(),
         )

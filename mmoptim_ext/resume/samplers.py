@@ -32,7 +32,7 @@ def rewind(loader: DataLoader) -> bool:
     if not all(hasattr(item, name) for item, own in zip(both, names) for name in own):
         return False
     for item, own in zip(both, names):
-        item.__init__(**{name: getattr(item, name) for name in own})
+        type(item).__init__(item, **{name: getattr(item, name) for name in own})
     return True
 
 

@@ -81,7 +81,7 @@ class ClosedFormScheduler(ParamScheduler):
         self.controller.add(Overlaps())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._sign_in()
 
     @classmethod

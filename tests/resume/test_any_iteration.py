@@ -231,3 +231,16 @@ def test_early_stopping_keeps_its_count(tmp_path):
     stopping = dict(type='EarlyStoppingHook', monitor='toy/loss', min_delta=99, patience=2)
     whole = assert_exact(tmp_path, ['epoch_2'], custom_hooks=[SAFE, stopping], **VALIDATION)
     assert whole.epoch == 3
+
+
+@DATA_SAMPLERS.register_module(force=True)
+class Understates(torch.utils.data.BatchSampler):
+    """Yields more batches than its length says, as samplers that sort into buckets may."""
+
+    def __len__(self):
+        return super().__len__() - 1
+
+
+def test_an_epoch_that_is_longer_than_its_loader_says(tmp_path):
+    data = loader() | dict(batch_sampler=dict(type='Understates', drop_last=False))
+    assert_exact(tmp_path, ['epoch_1'], train_dataloader=data)
