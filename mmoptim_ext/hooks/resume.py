@@ -17,6 +17,7 @@ from ..compat.runners import is_about_to_load, is_about_to_resume
 from ..grouping.rules.yolo import check_bias_warmup
 from ..logs import warn
 from ..registry import namesakes, register
+from ..resume.averaging import Averaging
 from ..resume.data_position import DataPosition
 from ..resume.files import Files
 from ..resume.handover import Handover
@@ -66,7 +67,7 @@ class SafeResumeHook(Hook):
         """Return the parts of one run. At equal priority they act in this order."""
         files = Files()
         parts = [RandomState(), DataPosition(self.save_on_signal), Buckets(), Gradients()]
-        parts += [Buffers(), files, MissedValidation()]
+        parts += [Buffers(), Averaging(), files, MissedValidation()]
         if self.save_on_signal or self.save_every_minutes:
             parts.append(Signals(files, self.save_on_signal, self.save_every_minutes))
         return parts

@@ -24,7 +24,7 @@ from ..checkpoints.version import KEY
 from ..checks import ConfigError
 from ..compat.runners import replaced, replaced_function
 from ..logs import log, warn
-from .handover import controllers
+from .averaging import prepare_optimizers
 from .run import RunPart
 
 _NONFINITE = 'nonfinite.pth'
@@ -184,8 +184,7 @@ class Files(RunPart):
         """Save beside the user's checkpoints, and displace none of them. All ranks call this."""
         runner, hook = self.runner, next(iter(self.hooks), None)
         self.run.gather()
-        for controller in controllers(runner).values():
-            getattr(controller.optimizer, 'consolidate_state_dict', lambda: None)()  # ZeRO
+        prepare_optimizers(runner)
         runner.save_checkpoint(
             hook.out_dir if hook else runner.work_dir,
             EXTRA_TEMPLATE.format(self.run.iterations_done(runner)),

@@ -36,6 +36,9 @@ class AutocastOptimWrapper(OptimWrapper):
         **kwargs: `optimizer`, `accumulative_counts` and `clip_grad`, as for `OptimWrapper`.
     """
 
+    #: The scaler is left out unasked, so `skip_bad_updates` has to skip what it would have.
+    wants_guard = False
+
     def __init__(
         self,
         loss_scale: str | float | Mapping[str, Any] | None = 'dynamic',
@@ -55,7 +58,7 @@ class AutocastOptimWrapper(OptimWrapper):
         if torch.bfloat16 in dtypes and arguments.get('enabled', True):
             # CUDA's scaler refuses bfloat16 gradients, and only float16 activations need it.
             if self.cast_dtype != torch.float16:
-                arguments = arguments | {'enabled': False}
+                arguments, self.wants_guard = arguments | {'enabled': False}, True
             elif self._device_type() != 'cpu':
                 raise ConfigError(
                     "loss_scale cannot be used with bfloat16 weights. Use dtype='bfloat16', which "

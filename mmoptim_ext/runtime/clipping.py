@@ -78,6 +78,7 @@ def clip_grad_norm_(
             if math.isfinite(norm):
                 factor = float(max_norm) / (norm + 1e-6)
                 if factor < 1:  # a GPU could not ask this without waiting
+                    # The step's `grad_scale` saves a tenth at best: it writes gradients back too.
                     fused.scale(grads, factor)
                 return norm
     return torch.nn.utils.clip_grad_norm_(

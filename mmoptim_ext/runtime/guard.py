@@ -76,7 +76,8 @@ class Guard(Part):
         spike_sigmas: float | None = None,
         only_beside_clipping: bool = False,
     ) -> None:
-        self.only_beside_clipping = only_beside_clipping
+        wants_guard = getattr(clipping.controller.wrapper, 'wants_guard', False)
+        self.only_beside_clipping = only_beside_clipping and not wants_guard
         self.plan, self.clipping = plan, clipping
         self.max_in_a_row, self.spike_sigmas = max_in_a_row, spike_sigmas
         self.statistics = Statistics(model)

@@ -39,8 +39,7 @@ class Modes(Part):
                 f'{type(self.optimizer).__name__} cannot work under DeepSpeed, which gives it '
                 'copies of the weights: the model would never get their average.'
             )
-        self.optimizer.train()
-        self.is_training = True
+        self._enter_training()
 
     def on_start(self) -> None:
         self.train()
@@ -49,13 +48,15 @@ class Modes(Part):
         self.is_training = None
 
     def train(self) -> None:
-        if self.is_training:
-            return
-        with self.around():
-            self.optimizer.train()
-            for param, state in self._states():
-                if _KEPT in state:
-                    param.data.copy_(state.pop(_KEPT))
+        if not self.is_training:
+            with self.around():
+                self._enter_training()
+
+    def _enter_training(self) -> None:
+        self.optimizer.train()
+        for param, state in self._states():
+            if _KEPT in state:
+                param.data.copy_(state.pop(_KEPT))
         self.is_training = True
 
     def eval(self) -> None:

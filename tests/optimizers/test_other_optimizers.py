@@ -27,6 +27,7 @@ CASES = {f'torch.optim.{name}': dict(lr=0.01) for name in TORCH if name != 'Opti
     'torch.optim.SGD': dict(lr=0.01, momentum=0.9),
     'optimi.AdamW': dict(lr=1e-3),
     'bitsandbytes.optim.AdamW8bit': dict(lr=0.01, min_8bit_size=16),
+    'schedulefree.AdamWScheduleFree': dict(lr=0.01),
     'prodigyopt.Prodigy': dict(lr=1.0, d0=1e-3),
     'timm.optim.Muon': dict(lr=0.01),
     'timm.optim.Lamb': dict(lr=0.01),

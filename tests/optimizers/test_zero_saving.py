@@ -1,12 +1,15 @@
 """What saving and loading cost each rank under ZeRO. As a script, this file is one rank."""
 
 import datetime
+import sys
 import tracemalloc
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from processes import run_ranks
 from torch import nn
+from toy_runs import make_runner, optim, train
 
 from mmoptim_ext import ZeroShardedOptimizer
 
@@ -29,7 +32,7 @@ def trained(cls, **options):
     return optimizer
 
 
-def allocated(task):
+def allocated(task, mapped=None):
     """Return the bytes of all tensors that `task` allocates, and the peak of Python's objects."""
     with torch.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()
@@ -37,7 +40,8 @@ def allocated(task):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == '[memory]']
-    return peak + sum(max(0, event.nbytes()) for event in events)
+    sizes = [event.nbytes() for event in events]
+    return peak + sum(size for size in sizes if size > 0 and size != mapped)
 
 
 def check_rank():
@@ -54,13 +58,31 @@ def check_rank():
     assert zero.state['count'] == dict(step=1)
 
 
-def test_only_the_first_rank_grows_and_by_the_state_alone():
-    statuses, output = run_ranks(3, __file__)
+def check_resume(folder):
+    settings = dict(
+        model=dict(type='ToyNet', width=512),
+        optim_wrapper=optim('Grouped', dict(type='ZeroShardedOptimizer', optimizer_type='AdamW')),
+        custom_hooks=[dict(type='SafeResumeHook'), dict(type='ZeroCheckpointHook')],
+        train_cfg=dict(by_epoch=True, max_epochs=1),
+        launcher='pytorch',
+        model_wrapper_cfg=dict(type='MMDistributedDataParallel', device_ids=None),
+    )
+    train(folder, **settings)
+    dist.barrier()
+    runner, path = make_runner(folder, **settings), folder / 'epoch_1.pth'
+    size = path.stat().st_size  # the profiler counts a mapped file as one allocation
+    grown = allocated(lambda: runner.resume(str(path)), mapped=size)
+    assert grown < size / 2 if dist.get_rank() else grown > size
+
+
+def test_only_the_first_rank_grows_and_by_the_state_alone(tmp_path):
+    statuses, output = run_ranks(3, __file__, tmp_path)
     assert statuses == [0] * 3, output[-3000:]
 
 
 if __name__ == '__main__':
     dist.init_process_group('gloo', timeout=datetime.timedelta(seconds=60))
     check_rank()
+    check_resume(Path(sys.argv[1]))
     dist.barrier()
     dist.destroy_process_group()

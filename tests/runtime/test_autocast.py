@@ -194,7 +194,9 @@ def test_bfloat16_weights_train_with_the_default_loss_scale(device, monkeypatch)
 
     monkeypatch.setattr(torch, '_amp_foreach_non_finite_check_and_unscale_', as_on_cuda)
     model, expected = (make_model().to(device, torch.bfloat16) for _ in range(2))
-    train(model, wrap(model), range(3))
+    wrapper = wrap(model)
+    train(model, wrapper, [0], factor=math.inf)  # this is still skipped
+    train(model, wrapper, range(3))
     train(expected, wrap(expected, dtype='bfloat16', loss_scale=None), range(3))
     assert_same_weights(model, expected)
     assert not torch.equal(model[0].weight, make_model()[0].weight.to(model[0].weight))
