@@ -15,13 +15,14 @@ from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.fileio import HardDiskBackend, LocalBackend
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner, save_checkpoint
-from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..checkpoints.claim import claim
 from ..checkpoints.files import EXTRA_TEMPLATE, list_checkpoints, step_of, write_atomically
 from ..checkpoints.foresight import checkpoint_hooks
 from ..checkpoints.version import KEY
 from ..checks import ConfigError
+from ..compat.fsdp import local_share
 from ..compat.runners import replaced, replaced_function
 from ..logs import log, warn
 from .averaging import prepare_optimizers
@@ -32,14 +33,10 @@ _NONFINITE = 'nonfinite.pth'
 
 def magnitudes(runner: Runner) -> list[float]:
     """Return a norm of this rank's share of each weight, which is finite only if all of it is."""
-    params = (p.detach() for p in runner.model.parameters())
-    shares: list[Tensor] = [p.to_local() if hasattr(p, 'to_local') else p for p in params]
-    norms = [
-        torch.linalg.vector_norm(s, math.inf) for s in shares if s.numel() and s.is_floating_point()
-    ]
-    return (
-        torch.stack([norm.float().to(norms[0].device) for norm in norms]).tolist() if norms else []
-    )
+    trained = (p for p in runner.model.parameters() if p.requires_grad and not is_lazy(p))
+    shares = (local_share(param.detach()) for param in trained)
+    norms = [torch.linalg.vector_norm(share, math.inf).float() for share in shares if share.numel()]
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if norms else []
 
 
 def _nonfinite(runner: Runner) -> int:
@@ -106,8 +103,9 @@ class Files(RunPart):
             if is_main_process():
                 for partial in Path(hook.out_dir).glob('.*.partial'):
                     partial.unlink(missing_ok=True)
-            # A kill may have come between the checkpoint and the deletions that waited for it.
-            for name in self.run.loaded.record.get('removals', ()) if self.run.loaded else ():
+        # A kill may have come between the checkpoint and the deletions that waited for it.
+        for index, name in self.run.loaded.record.get('removals', ()) if self.run.loaded else ():
+            for hook in self.hooks[index : index + 1]:
                 self._defer(hook, hook.file_backend.join_path(hook.out_dir, name))
 
     def _adopt(self, hook: CheckpointHook) -> None:
@@ -122,24 +120,20 @@ class Files(RunPart):
             if theirs := holder.get(key):
                 holder[key] = own = join(hook.out_dir, os.path.basename(theirs))
                 hub.update_info(info, own)
-                if (
-                    is_main_process()
-                    and _is_local(hook)
-                    and os.path.isfile(theirs)
-                    and not os.path.exists(own)
-                ):
+                is_missing = os.path.isfile(theirs) and not os.path.exists(own)
+                if is_missing and is_main_process() and _is_local(hook):
                     with open(theirs, 'rb') as source:
                         write_atomically(Path(own), functools.partial(shutil.copyfileobj, source))
                     log(f'The best checkpoint so far is copied from {theirs}.')
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        removals = [os.path.relpath(path, hook.out_dir) for hook, path in self.pending_removals]
-        checkpoint[KEY]['removals'] = removals
+        checkpoint[KEY]['removals'] = [
+            (self.hooks.index(hook), os.path.relpath(path, hook.out_dir))
+            for hook, path in self.pending_removals
+        ]
 
     def _defer(self, hook: CheckpointHook, path: str) -> None:
-        if is_main_process() and Path(os.path.normpath(path)).is_relative_to(
-            os.path.normpath(hook.out_dir)
-        ):
+        if is_main_process() and Path(hook.out_dir).resolve() in Path(path).resolve().parents:
             self.pending_removals.append((hook, path))
 
     def _save(self, save: Callable, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:

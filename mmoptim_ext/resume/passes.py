@@ -38,6 +38,10 @@ class Pass:
     workers: dict[int, bytes] = field(default_factory=dict)
     replays: bool = False
 
+    def on_same_workers(self) -> 'Pass':
+        """Return the pass after this one, where its workers persist."""
+        return Pass(draws_seed=False, seed=self.seed, workers=self.workers)
+
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | dict(workers={i: pickle.loads(s) for i, s in self.workers.items()})
 
@@ -48,21 +52,21 @@ class Pass:
         return restored
 
 
-def can_skip(loader: DataLoader) -> bool:
-    """Can batches be passed over by their indices alone?"""
-    return loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
-
-
 class Passes:
     """Sits in a loader while `attached`. It is also the batch sampler that the loader reads.
 
     Attributes:
         current: The pass that was opened last.
+        can_skip: Can batches be passed over by their indices alone?
         choose_next: If set, it returns the next pass, in place of a new one.
     """
 
     def __init__(self, loader: DataLoader, shields_workers: bool) -> None:
         self.loader, self.shields_workers = loader, shields_workers
+        is_indexed = not (
+            loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset)
+        )
+        self.can_skip = is_indexed and type(loader).__iter__ is DataLoader.__iter__
         self.current = Pass()
         self.choose_next: Callable[[], Pass] | None = None
         self._skip = self._padding = 0
@@ -88,9 +92,7 @@ class Passes:
             self.current = choose()
             data.drop_workers(self.loader)
         elif data.keeps_workers(self.loader):
-            self.current = Pass(
-                draws_seed=False, seed=self.current.seed, workers=self.current.workers
-            )
+            self.current = self.current.on_same_workers()
         else:
             self.current = Pass()
         now = self.current
@@ -108,12 +110,11 @@ class Passes:
             self._padding = now.batches % loader.num_workers if loader.num_workers else 1
         trainer = os.getpid() if self.shields_workers else None
         init = InitWorker(loader.worker_init_fn, now.seed, dict(now.workers), trainer)
+        generator = loader.generator if now.draws_seed else torch.Generator()
         with (
             replaced(loader, 'collate_fn', Collate(loader.collate_fn)),
             replaced(loader, 'worker_init_fn', init),
-            replaced(
-                loader, 'generator', loader.generator if now.draws_seed else torch.Generator()
-            ),
+            replaced(loader, 'generator', generator),
             signals_held(self.shields_workers),
         ):
             batches = start()

@@ -1,4 +1,4 @@
-"""Moves samplers to an epoch, and back to their start."""
+"""Reads and sets the epoch, the seed and the start of a loader's samplers."""
 
 import inspect
 import itertools
@@ -37,8 +37,25 @@ def rewind(loader: DataLoader) -> bool:
 
 
 def is_endless(loader: DataLoader) -> bool:
-    """Read past the stated length to find out. The samplers must be able to `rewind`."""
+    """Read past the stated length to find out."""
+    if not rewind(loader):
+        return False
     beyond = itertools.islice(loader.batch_sampler or (), 2 * len(loader), None)
     found = next(beyond, None) is not None
     rewind(loader)
     return found
+
+
+def seeds(loader: DataLoader) -> list[int | None]:
+    """Return the seeds that a Runner gives to the sampler and to the workers."""
+    init = getattr(loader.worker_init_fn, 'keywords', {})
+    found = getattr(sampler_of(loader), 'seed', None), init.get('seed')
+    return [None if seed is None else int(seed) for seed in found]
+
+
+def set_seeds(loader: DataLoader, saved: list[int | None]) -> None:
+    now = seeds(loader)
+    if None not in (now[0], saved[0]):
+        sampler_of(loader).seed = saved[0]  # it is read when the first index is drawn
+    if None not in (now[1], saved[1]):
+        loader.worker_init_fn.keywords['seed'] = saved[1]  # type: ignore[union-attr]

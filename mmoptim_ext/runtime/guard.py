@@ -11,6 +11,7 @@ from mmengine.logging import MessageHub
 from torch import Tensor, nn
 
 from ..checks import count, flag, number, unknown
+from ..compat.fsdp import local_share
 from ..grouping.plan import Plan
 from ..logs import warn
 from .clipping import Clipping
@@ -186,9 +187,7 @@ class Guard(Part):
     def _worst(self) -> str | None:
         """Return the first tensor whose gradient is not finite, or else the largest's."""
         sizes = {
-            entry.name: float(
-                torch.linalg.vector_norm(grad.to_local() if hasattr(grad, 'to_local') else grad)
-            )
+            entry.name: float(torch.linalg.vector_norm(local_share(grad)))
             for entry in self.plan.entries
             if (grad := entry.tensor.param.grad) is not None
         }

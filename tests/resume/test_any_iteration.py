@@ -244,3 +244,17 @@ class Understates(torch.utils.data.BatchSampler):
 def test_an_epoch_that_is_longer_than_its_loader_says(tmp_path):
     data = loader() | dict(batch_sampler=dict(type='Understates', drop_last=False))
     assert_exact(tmp_path, ['epoch_1'], train_dataloader=data)
+
+
+class ReadsAhead(torch.utils.data.DataLoader):
+    def __iter__(self):
+        yield from list(super().__iter__())
+
+
+def test_a_loader_with_an_iterator_of_its_own_is_read_again(tmp_path):
+    def run(name, *args):
+        runner = make_runner(tmp_path / name, *args, **every(8))
+        runner.train_loop.dataloader = ReadsAhead(ToyData(), 4, shuffle=True, num_workers=2)
+        return runner.train()
+
+    assert_same_weights(run('a'), run('b', tmp_path / 'a/iter_8.pth'))
