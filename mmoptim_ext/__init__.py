@@ -24,6 +24,8 @@ from .optimizers.zero import ZeroShardedOptimizer
 from .runtime.autocast import AutocastOptimWrapper
 from .runtime.kernel import speed_up
 from .schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
+from .strategies.deepspeed import SafeDeepSpeedStrategy
+from .strategies.fsdp import FSDP2Strategy, SafeFSDPStrategy
 from .version import __version__
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     'ConfigError',
     'DCNOptimWrapperConstructor',
     'Effect',
+    'FSDP2Strategy',
     'FastLamb',
     'FastMuon',
     'GroupedOptimWrapperConstructor',
@@ -42,6 +45,8 @@ __all__ = [
     'MAROptimWrapperConstructor',
     'OptimMonitorHook',
     'Rule',
+    'SafeDeepSpeedStrategy',
+    'SafeFSDPStrategy',
     'SafeResumeHook',
     'WarmupAnnealingLR',
     'YOLOOptimWrapperConstructor',

@@ -26,7 +26,7 @@ LAYERS = [
     {'runtime'},
     {'schedulers', 'optimizers'},
     {'resume'},
-    {'hooks', 'constructors'},
+    {'hooks', 'constructors', 'strategies'},
     {'explain', 'find_lr'},
     {'cli'},
     {'__init__', '__main__', 'examples'},

@@ -13,6 +13,7 @@ from mmengine.runner.checkpoint import CheckpointLoader, find_latest_checkpoint
 from ..compat.runners import (
     calling_runner,
     is_about_to_resume,
+    is_sharding,
     registered_loader,
     replaced_function,
 )
@@ -78,9 +79,9 @@ def load_from_restricted(filename: str, map_location: Any = None) -> Any:
     filename, runner = str(filename), calling_runner()
     path = _download(filename) if filename.startswith(('http://', 'https://')) else filename
     loader = _loader_of(runner)
-    # A Runner would put the state of all ranks on each device. ZeRO copies out its own share.
+    # A Runner would put the state of all ranks on each device. Sharding copies out one's share.
     is_zero = runner is not None and 'ZeroSharded' in str(runner.cfg.get('optim_wrapper'))
     if loader is not None and (is_zero or is_about_to_resume(runner)):
         map_location = 'cpu'
-    mmap = is_zero and not is_main_process() and zipfile.is_zipfile(path)
+    mmap = (is_sharding(runner) or (is_zero and not is_main_process())) and zipfile.is_zipfile(path)
     return load_checkpoint(path, map_location, trust=(loader or _installed[-1]).trust, mmap=mmap)

@@ -69,6 +69,12 @@ def runner_config(args: argparse.Namespace) -> Config:
     return cfg
 
 
+def _mend_strategy(cfg: Config) -> None:
+    """MMEngine's own FSDP strategy cannot resume, and its DeepSpeed strategy calls no hook."""
+    if (name := type_name(cfg.get('strategy'))) in ('FSDPStrategy', 'DeepSpeedStrategy'):
+        cfg.strategy.type = f'Safe{name}'
+
+
 def _start_cpu_ranks(cfg: Config) -> None:
     """MMEngine's launcher, and its arguments to DDP, assume that each rank has a GPU."""
     if not dist.is_initialized():
@@ -109,6 +115,7 @@ def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
     started = _Started()
     had_group = dist.is_available() and dist.is_initialized()
     with as_config_errors(until=lambda: started.has_started):
+        _mend_strategy(cfg)
         if cfg.launcher == 'pytorch' and get_device() == 'cpu':
             _start_cpu_ranks(cfg)
         safe_resume = SafeResumeHook(**resuming)  # first, for a model that loads as it is built

@@ -59,6 +59,11 @@ def is_about_to_resume(runner: Runner) -> bool:
     return bool(runner._resume) and not runner._has_loaded
 
 
+def is_sharding(runner: Runner | None) -> bool:
+    """Does it have a strategy from strategies/? Only FlexibleRunner has one at all."""
+    return getattr(getattr(runner, 'strategy', None), 'is_sharding', False)
+
+
 def auto_scale_lr(runner: Runner) -> dict:
     return getattr(runner, 'auto_scale_lr', None) or getattr(runner, '_auto_scale_lr', None) or {}
 

@@ -8,6 +8,8 @@ from mmengine.optim import BaseOptimWrapper
 
 _Function = TypeVar('_Function', bound=Callable)
 
+#: The method that clips. It does nothing where no tensor has a gradient.
+CLIP_METHOD = '_clip_grad'
 #: What a GradScaler has found out, among the keys of its state. The others are settings.
 SCALER_PROGRESS = ('scale', '_growth_tracker')
 

@@ -16,15 +16,15 @@ from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
 from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn, missed_norms
 from ..grouping.summary import summarize
-from ..grouping.tensors import children, join, list_tensors, unwrap
+from ..grouping.tensors import children, join, list_tensors, shard_groups, unwrap, walk
 from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
-from ..optimizers.shards import shard_groups
 from ..registry import lookup, register
 from ..resume.by_name import StateByName
 from ..resume.group_values import GroupValues
 from ..runtime.clipping import Clipping
 from ..runtime.controller import Controller
+from ..runtime.engines import StockEngine
 from ..runtime.freezing import Freezing
 from ..runtime.guard import Guard, guard_settings
 from ..runtime.kernel import speed_up
@@ -184,7 +184,8 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             self.add_params(params, child, prefix=join(prefix, name), is_dcn_module=is_dcn)
 
     def _build_members(self, model: nn.Module) -> OptimWrapperDict:
-        parts = dict(unwrap(model).named_modules())
+        parts = {path: chain[-1] for path, chain in walk(unwrap(model))}
+        tensors = list_tensors(model)  # first, as only the whole model shows FSDP1's shapes
         for name in self._members.keys() - parts.keys():
             raise unknown(
                 'child of the model in optim_wrapper:', name, dict(children(unwrap(model)))
@@ -194,7 +195,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             constructor._whole_model = model
             wrappers[name] = constructor(parts[name])
         covered = {id(param) for name in wrappers for param in parts[name].parameters()}
-        trainable = (tensor for tensor in list_tensors(model) if tensor.param.requires_grad)
+        trainable = (tensor for tensor in tensors if tensor.param.requires_grad)
         if idle := [tensor.name for tensor in trainable if id(tensor.param) not in covered]:
             warn(f'No optimizer has {some(idle)}, so they will not train.')
         return OptimWrapperDict(**wrappers)
@@ -203,6 +204,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         if self._members:
             return self._build_members(model)
         plan = self.plan(model)
+        whole = model if self._whole_model is None else self._whole_model
         values = dict(lr=self.base_lr, weight_decay=self.base_wd)
         resolved = {key: value for key, value in values.items() if value is not None}
         optimizer = OptimizerSpec(self.optimizer_cfg).build(plan.param_groups(), **resolved)
@@ -214,7 +216,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         check_clipping(wrapper)
         wrapper.plan = plan
         if hasattr(optimizer, 'shard_groups'):
-            optimizer.shard_groups = shard_groups(model)
+            optimizer.shard_groups = shard_groups(whole)
         controller = Controller.of(wrapper)
         if has_modes(optimizer):  # first, as it changes the groups
             controller.add(Modes(optimizer))
@@ -222,11 +224,13 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         names = controller.add(StateByName(plan))
         written = {*self.optimizer_cfg, *(key for entry in plan.entries for key in entry.options)}
         controller.add(GroupValues(names, written))
-        clipping = controller.add(Clipping(model))
+        clipping = controller.add(Clipping(whole))
         if guarding is not None and (guard := Guard(model, plan, clipping, **guarding)).has_work():
             controller.add(guard)
+        if type(wrapper).__name__ in StockEngine.WRAPPERS:
+            controller.add(StockEngine())
         # Last, so that a mistake in the config leaves the model as it was.
-        controller.add(Freezing(model if self._whole_model is None else self._whole_model, plan))
+        controller.add(Freezing(whole, plan))
         if is_main_process():
             for message in plan.warnings:
                 warn(message)

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch.distributed as dist
 from mmengine.model import is_model_wrapper
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..compat.fsdp import is_flat_parameter
+from ..compat.fsdp import is_flat_parameter, is_flat_view
 from ..compat.modules import TRANSPARENT, registered_children
+
+# Kept, because a child of an FSDP1 model has no way to the unit that holds its tensors.
+_UNSHARDED_SHAPES = WeakTensorKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -92,25 +96,35 @@ def fsdp_units(model: nn.Module) -> list[Any]:
     return fsdp.FullyShardedDataParallel.fsdp_modules(model)
 
 
-def _unsharded_shapes(model: nn.Module) -> dict[int, tuple[int, ...]]:
+def shard_groups(model: nn.Module) -> dict[Tensor, Any]:
+    """Return the process group over which FSDP1 has split each tensor."""
+    units = {param: unit for unit in fsdp_units(model) for param in unit.parameters()}
+    return {
+        param: unit.process_group
+        for param, unit in units.items()
+        if unit.sharding_strategy.name != 'NO_SHARD'
+    }
+
+
+def _read_unsharded_shapes(model: nn.Module) -> None:
     """FSDP1 makes every tensor flat. Gather one unit at a time to see the true shapes."""
-    shapes = {}
-    for unit in fsdp_units(model):  # an inner unit corrects what the outer one saw of it
+    if not (units := fsdp_units(model)) or all(p in _UNSHARDED_SHAPES for p in model.parameters()):
+        return
+    for unit in units:  # an inner unit corrects what the outer one saw of it
         with unit.summon_full_params(unit, recurse=False, writeback=False):
-            shapes.update({id(p): tuple(p.shape) for p in unit.parameters()})
-    return shapes
+            _UNSHARDED_SHAPES.update({p: tuple(p.shape) for p in unit.parameters()})
 
 
 def list_tensors(model: nn.Module) -> list[TensorInfo]:
     """List each parameter once, frozen ones too, in the order of `named_parameters()`."""
-    shapes = _unsharded_shapes(model)
+    _read_unsharded_shapes(model)
     found: dict[int, TensorInfo] = {}
     for path, chain in walk(unwrap(model)):
         # Unbound, because overrides of this method seldom take these arguments.
         own = nn.Module.named_parameters(chain[-1], recurse=False, remove_duplicate=False)
         for name, param in own:
             if id(param) not in found:
-                shape = shapes[id(param)] if id(param) in shapes else _shape(param)
+                shape = _UNSHARDED_SHAPES[param] if param in _UNSHARDED_SHAPES else _shape(param)
                 found[id(param)] = TensorInfo(param, shape, [], [])
             found[id(param)].names.append(join(path, name))
             found[id(param)].owners.append(chain)
@@ -128,6 +142,8 @@ def hidden_shape(tensor: TensorInfo) -> str | None:
     """Say why a tensor's true shape cannot be had, if it cannot."""
     if is_flat_parameter(tensor.param, tensor.name):
         return 'FSDP has merged several tensors into it; wrap the model with use_orig_params=True'
+    if is_flat_view(tensor.param) and tensor.param not in _UNSHARDED_SHAPES:
+        return 'FSDP has flattened it; give the constructor the whole wrapped model'
     if isinstance(tensor.param, nn.UninitializedParameter):
         return 'its lazy module has not run yet; call the model once before building the optimizer'
     return None

@@ -5,20 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..compat.fsdp import is_flat_view
-from ..grouping.tensors import fsdp_units
-
-
-def shard_groups(model: nn.Module) -> dict[Tensor, Any]:
-    """Return the process group over which FSDP1 has split each tensor."""
-    units = {param: unit for unit in fsdp_units(model) for param in unit.parameters()}
-    return {
-        param: unit.process_group
-        for param, unit in units.items()
-        if unit.sharding_strategy.name != 'NO_SHARD'
-    }
 
 
 def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:

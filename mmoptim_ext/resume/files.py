@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import broadcast_object_list, is_main_process
+from mmengine.dist import all_gather_object, broadcast_object_list, is_main_process
 from mmengine.fileio import HardDiskBackend, LocalBackend
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner, save_checkpoint
@@ -23,7 +23,7 @@ from ..checkpoints.foresight import checkpoint_hooks
 from ..checkpoints.version import KEY
 from ..checks import ConfigError
 from ..compat.fsdp import local_share
-from ..compat.runners import replaced, replaced_function
+from ..compat.runners import is_sharding, replaced, replaced_function
 from ..logs import log, warn
 from .averaging import prepare_optimizers
 from .run import RunPart
@@ -34,7 +34,7 @@ _NONFINITE = 'nonfinite.pth'
 def magnitudes(runner: Runner) -> list[float]:
     """Return a norm of this rank's share of each weight, which is finite only if all of it is."""
     trained = (p for p in runner.model.parameters() if p.requires_grad and not is_lazy(p))
-    shares = (local_share(param.detach()) for param in trained)
+    shares = (local_share(getattr(p, 'ds_tensor', p).detach()) for p in trained)  # ZeRO-3's piece
     norms = [torch.linalg.vector_norm(share, math.inf).float() for share in shares if share.numel()]
     return torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if norms else []
 
@@ -139,6 +139,8 @@ class Files(RunPart):
     def _save(self, save: Callable, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         """Wrap `runner.save_checkpoint`."""
         is_finite = _nonfinite(self.runner) <= self._nonfinite_at_start
+        if is_sharding(self.runner):
+            is_finite = all(all_gather_object(is_finite))
         with replaced_function('save_checkpoint', functools.partial(self._write, is_finite)):
             save(out_dir, filename, *args, **kwargs)
         removals, self.pending_removals = self.pending_removals, []

@@ -14,6 +14,7 @@ from ..compat.wrappers import set_inner_count
 from ..grouping.tensors import list_tensors, unwrap
 from ..logs import log
 from ..runtime.controller import Controller
+from ..runtime.engines import engine_of
 from ..runtime.guard import Guard
 from .handover import controllers
 from .run import RunPart
@@ -28,7 +29,7 @@ def is_inside_window(controller: Controller) -> bool:
 
 def can_save_gradients(controller: Controller) -> bool:
     """FSDP and DeepSpeed accumulate in tensors of their own."""
-    is_plain = isinstance(controller.wrapper, OptimWrapper)
+    is_plain = isinstance(controller.wrapper, OptimWrapper) and not engine_of(controller.wrapper)
     return is_plain and not any(map(is_sharded, controller.params()))
 
 

@@ -1,15 +1,18 @@
 """Clipping by the norm: faster than torch's on a CPU, and over whole tensors under FSDP1."""
 
 import contextlib
+import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from mmengine.dist import all_gather
 from torch import Tensor, nn
 
-from ..grouping.tensors import fsdp_units
+from ..compat.wrappers import CLIP_METHOD
+from ..grouping.tensors import shard_groups
 from ..kernels import fused
 from .part import Part
 
@@ -29,12 +32,29 @@ class Clipping(Part):
     name = 'clipping'
 
     def __init__(self, model: nn.Module) -> None:
-        self.fsdp = model if model in fsdp_units(model) else None
+        self._groups = shard_groups(model)
+        self._across_ranks: Callable[..., Tensor] | None = None
         self.norm: float | None = None
 
     def on_attach(self) -> None:
         if getattr(self.controller.wrapper, 'clip_func', None) is nn.utils.clip_grad_norm_:
             self.controller.override_wrapper('clip_func', self.clip)
+        if self._groups:
+            self.clip_across_ranks(functools.partial(_clip_shards, self._groups))
+
+    def clip_across_ranks(self, clip: Callable[..., Tensor]) -> None:
+        """Clip with a collective call, which a rank with no gradients must make too."""
+        self._across_ranks = clip
+        if self.takes_norm():
+            self.controller.override_wrapper(CLIP_METHOD, self._clip_on_every_rank)
+
+    def _clip_on_every_rank(self) -> None:
+        wrapper: Any = self.controller.wrapper
+        norm = self.clip(self._with_gradients(), **wrapper.clip_grad_kwargs)
+        wrapper.message_hub.update_scalar('train/grad_norm', norm)
+
+    def _with_gradients(self) -> list[Tensor]:
+        return [param for param in self.controller.params() if param.grad is not None]
 
     def before_update(self) -> None:
         self.norm = None
@@ -46,19 +66,40 @@ class Clipping(Part):
 
     def measure(self) -> float:
         """Take the norm, and clip nothing."""
-        params = [param for param in self.controller.params() if param.grad is not None]
-        return self.clip(params, math.inf)
+        return self.clip(self._with_gradients(), math.inf)
 
     def clip(
         self, parameters: list[Tensor], max_norm: float, norm_type: float = 2.0, **options: Any
     ) -> float:
         """Return the norm as a number. The wrapper would wait for it anyway, to log it."""
-        if self.fsdp is not None:  # or each rank would clip by the norm of its own shard
-            norm = self.fsdp.clip_grad_norm_(max_norm, norm_type)  # type: ignore[operator]
-        else:
-            norm = clip_grad_norm_(parameters, max_norm, norm_type, **options)
+        norm = (self._across_ranks or clip_grad_norm_)(parameters, max_norm, norm_type, **options)
         self.norm = float(norm.full_tensor() if hasattr(norm, 'full_tensor') else norm)
         return self.norm
+
+
+@torch.no_grad()
+def _clip_shards(
+    groups: Mapping[Tensor, Any],
+    parameters: list[Any],
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Clip FSDP1's pieces. Its own method would take in the tensors of other optimizers."""
+    norm = functools.partial(torch.linalg.vector_norm, ord=float(norm_type))
+    pieces, norms = [param for param in parameters if param.grad.numel()], []
+    for group in None, *dict.fromkeys(groups.values()):  # None: tensors that are whole
+        own = [norm(p.grad.float()) for p in pieces if groups.get(p) is group]
+        share = norm(torch.stack(own)).cpu() if own else torch.zeros(())
+        norms += [share] if group is None else all_gather(share, group)
+    total = norm(torch.stack(norms))
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f'The norm of the gradients is {total}, so they cannot be clipped.')
+    if (factor := float(max_norm / (total + 1e-6))) < 1:
+        for param in pieces:
+            param.grad.mul_(factor)
+    return total
 
 
 @torch.no_grad()

@@ -8,9 +8,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..checks import ConfigError, some
 from ..compat.ddp import rebuild_reducer
+from ..compat.fsdp import is_flat_view
 from ..grouping.plan import Entry, Plan
 from ..grouping.tensors import fsdp_units, unwrap, walk
 from ..logs import warn
+from .engines import engine_of
 from .part import Part
 
 _HOLD = '_statistics_hold'
@@ -94,10 +96,10 @@ class Freezing(Part):
         self.left_out = [e.tensor for e in plan.entries if frozen_by_model(e)]
 
     def on_attach(self) -> None:
-        if self.held and 'DeepSpeed' in type(self.controller.wrapper).__name__:
+        if self.held and (engine := engine_of(self.controller.wrapper)):
             raise ConfigError(
-                'freeze_until cannot work under DeepSpeed, which takes gradients over during the '
-                'backward pass. Use freeze=True, and resume without it to release the tensors.'
+                f'freeze_until cannot work under {engine}, which takes gradients over during the '
+                'backward pass. Use freeze=True, and then a second run from its weights.'
             )
         entries = self.plan.entries
         by_rule = [e.tensor.param for e in entries if e.frozen and e.tensor.param.requires_grad]
@@ -133,8 +135,10 @@ class Freezing(Part):
         waiting = [param for param, until in self.held if self.controller.clock.update < until]
         for param in waiting + self.discarded:
             param.grad = None
-        if waiting and all(param.grad is None for param in self.controller.params()):
-            self.controller.skipping = True  # GradScaler refuses a step with no gradient at all
+        # Under FSDP1, another rank may have the gradients that this one lacks.
+        if waiting and not is_flat_view(waiting[0]):
+            # GradScaler refuses a step with no gradient at all.
+            self.controller.skipping |= all(p.grad is None for p in self.controller.params())
         self._check_left_out()
 
     def _check_left_out(self) -> None:

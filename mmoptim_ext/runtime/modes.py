@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..checks import ConfigError
+from .engines import engine_of
 from .part import Part
 
 _KEPT = 'training_weight'
@@ -34,7 +35,7 @@ class Modes(Part):
         self.is_training: bool | None = None  # None: as a checkpoint has it
 
     def on_attach(self) -> None:
-        if 'DeepSpeed' in type(self.controller.wrapper).__name__:
+        if engine_of(self.controller.wrapper) == 'DeepSpeed':
             raise ConfigError(
                 f'{type(self.optimizer).__name__} cannot work under DeepSpeed, which gives it '
                 'copies of the weights: the model would never get their average.'

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ..logs import warn
+from .engines import engine_of
 from .part import Part
 
-# The options by which optimizers keep what rounding would lose, and the engines that do.
+# The options by which optimizers keep what rounding would lose.
 _KEEPING_OPTIONS = re.compile('kahan|master_weight|stochastic_round')
-_KEEPING_WRAPPERS = re.compile('DeepSpeed|ColossalAI')
 _SAMPLE = 1024
 
 
@@ -22,7 +22,7 @@ class Rounding(Part):
     has_warned = False
 
     def on_start(self) -> None:
-        if self.has_warned or _KEEPING_WRAPPERS.search(type(self.controller.wrapper).__name__):
+        if self.has_warned or engine_of(self.controller.wrapper):  # an engine keeps float32 copies
             return
         optimizer = self.controller.optimizer
         total: Counter[torch.dtype] = Counter()

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from processes import run_ranks
 from torch import nn
 from toy_runs import (
     VALIDATION,
@@ -26,7 +27,7 @@ from toy_runs import (
     write_config,
 )
 
-from mmoptim_ext import ConfigError
+from mmoptim_ext import ConfigError, MAROptimWrapperConstructor
 from mmoptim_ext.cli import main
 
 OPTIMIZERS = dict(
@@ -214,6 +215,29 @@ def fsdp1_without_original_tensors_is_refused(folder):
         build(fsdp1(ToyNet(), use_orig_params=False), 'MAR')
 
 
+def fsdp1_takes_several_optimizers(folder):
+    """Each clips by the norm of its own tensors, and the head's lie on one rank."""
+    members = dict(
+        blocks=dict(optimizer=OPTIMIZERS['lamb'], clip_grad=dict(max_norm=0.1, norm_type='inf')),
+        embed=dict(optimizer=OPTIMIZERS['sgd'], **CLIP),
+        head=dict(optimizer=OPTIMIZERS['sgd'], **CLIP),
+    )
+    batch = torch.utils.data.default_collate(list(ToyData(4)))
+    whole, model = ToyNet(), fsdp1(ToyNet())
+    with pytest.raises(ConfigError, match='the whole wrapped model'):
+        build(model.module.head, 'MAR')
+    for net in whole, model:
+        wrappers = MAROptimWrapperConstructor(members)(net)
+        for _ in range(3):
+            net(**batch)['loss'].backward()
+            for wrapper in wrappers.values():
+                wrapper.step()
+            net.zero_grad()
+    torch.testing.assert_close(
+        dict(model.state_dict()), dict(whole.state_dict()), rtol=0, atol=1e-5
+    )
+
+
 def fsdp2_resumes_its_shards(folder):
     models = fsdp2(ToyNet()), fsdp2(ToyNet())
     wrapper = build(models[0], 'MAR')
@@ -226,14 +250,27 @@ def fsdp2_resumes_its_shards(folder):
     assert torch.equal(*(model.head.weight.full_tensor() for model in models))
 
 
-if __name__ == '__main__':
+def run_cases(ranks, folder, *cases, script=__file__, **env):
+    statuses, output = run_ranks(ranks, script, folder, *cases, **env)
+    failures = [f'{path.stem}:\n{path.read_text()}' for path in folder.glob('*.failed')]
+    assert statuses == [0] * ranks, ''.join(failures) + output[-1000:]
+    assert all((folder / f'{case}.passed').exists() for case in cases)
+
+
+def run_named_cases(namespace):
+    """A case is the name of a function, with its further arguments after colons."""
     dist.init_process_group('gloo', timeout=datetime.timedelta(seconds=60))
     for case in sys.argv[2:]:
+        name, *arguments = case.split(':')
         try:
-            globals()[case](Path(sys.argv[1], case))
+            namespace[name](Path(sys.argv[1], '-'.join([name, *arguments])), *arguments)
         except BaseException:
             Path(sys.argv[1], f'{case}.failed').write_text(traceback.format_exc())
             raise
         dist.barrier()
         Path(sys.argv[1], f'{case}.passed').touch()
     dist.destroy_process_group()
+
+
+if __name__ == '__main__':
+    run_named_cases(globals())

@@ -1,25 +1,44 @@
-"""Optional: the real DeepSpeed on its CPU back end. scripts/test_deepspeed.sh runs this."""
+"""DeepSpeed. scripts/test_deepspeed.sh runs the cases that need the real one, on the CPU."""
 
 import importlib.util
-import sys
-from pathlib import Path
 
 import pytest
+import strategy_cases
 import torch
-from mmengine._strategy.deepspeed import DeepSpeedOptimWrapper
-from processes import run_ranks
-from toy_runs import ToyNet, assert_same_weights, build, loader, optim, train
+from distributed_cases import OPTIMIZERS, run_cases
+from mmengine.optim import OptimWrapper
+from strategy_cases import FOR_EVERY_ENGINE
+from toy_runs import ToyNet, build
+
+needs_deepspeed = pytest.mark.skipif(
+    not importlib.util.find_spec('deepspeed'), reason='needs deepspeed'
+)
+OWN_CASES = dict(
+    zero2=[
+        'refuses:zero2',
+        'matches_ddp:zero1:sgd',
+        'offloads:zero2:1',
+        'stock_strategy_refuses_lamb:zero2',
+    ],
+    zero3=['offloads:zero3:0.5'],
+)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec('deepspeed'), reason='needs deepspeed')
-def test_mar_groups_train_and_resume_under_zero_2(tmp_path):
-    for stage in ('ddp', 'whole', 'resumed'):  # MMEngine builds one DeepSpeedStrategy a process
-        statuses, output = run_ranks(
-            2, __file__, tmp_path, stage, DS_ACCELERATOR='cpu', TORCHDYNAMO_DISABLE='1'
-        )
-        assert statuses == [0, 0], output[-5000:]
-    assert_same_weights(tmp_path / 'whole.pth', tmp_path / 'ddp.pth', 1e-5)
-    assert_same_weights(tmp_path / 'resumed.pth', tmp_path / 'whole.pth')
+class ColossalAIOptimWrapper(OptimWrapper):
+    """MMEngine's needs ColossalAI, and is known by its name."""
+
+
+@needs_deepspeed
+@pytest.mark.parametrize('engine', OWN_CASES)
+def test_on_two_ranks_and_then_on_three(tmp_path, engine):
+    own = 'takes_deepspeeds_own_keys', 'resumes_the_stock_strategys_folder'
+    cases = [f'{case}:{engine}' for case in [*FOR_EVERY_ENGINE, *own, 'resumes_exactly_in_float16']]
+    cases += [f'resumes_exactly:{engine}_bf16', f'trains_the_shipped_config:deepspeed_{engine}']
+    options = dict(script=strategy_cases.__file__, DS_ACCELERATOR='cpu', TORCHDYNAMO_DISABLE='1')
+    # The first run compiles DeepSpeed's CPU kernels.
+    run_cases(2, tmp_path, *cases, *OWN_CASES[engine], timeout=1200, **options)
+    resuming = [f'resumes_on_other_ranks:{other}:{engine}' for other in (*OWN_CASES, 'ddp')]
+    run_cases(3, tmp_path, *resuming, **options)
 
 
 def test_zero_3_shapes_come_from_ds_shape():
@@ -30,34 +49,26 @@ def test_zero_3_shapes_come_from_ds_shape():
     assert [g['param_names'] for g in build(model, 'MAR').optimizer.param_groups] == expected
 
 
-def test_freeze_until_is_refused():
-    wrapper = dict(type='DeepSpeedOptimWrapper')
-    with pytest.raises(ValueError, match='freeze_until cannot work under DeepSpeed'):
-        build(None, 'MAR', None, wrapper, rules=[dict(match='head', freeze_until=1)])
+@pytest.mark.parametrize(
+    ('engine', 'wrapper'),
+    [('DeepSpeed', 'DeepSpeedOptimWrapper'), ('ColossalAI', ColossalAIOptimWrapper)],
+)
+def test_freeze_until_is_refused(engine, wrapper):
+    with pytest.raises(ValueError, match=f'freeze_until cannot work under {engine}'):
+        build(None, 'MAR', None, dict(type=wrapper), rules=[dict(match='head', freeze_until=1)])
 
 
-def on_each_rank(folder, stage):
-    torch.distributed.init_process_group('gloo')
-    # Whatever the constructor, gloo refuses DeepSpeed's in-place gather while autograd is on.
-    DeepSpeedOptimWrapper.step = torch.no_grad()(DeepSpeedOptimWrapper.step)
-    strategy = dict(type='DeepSpeedStrategy', zero_optimization=dict(stage=2))
-    wrapper = dict(type='DeepSpeedOptimWrapper')
-    if stage == 'ddp':
-        strategy, wrapper = dict(type='DDPStrategy', model_wrapper=dict(device_ids=None)), None
-    runner = train(
-        folder / stage,
-        folder / 'whole/epoch_2.pth' if stage == 'resumed' else None,
-        launcher='pytorch',
-        runner_type='FlexibleRunner',
-        strategy=strategy,
-        optim_wrapper=optim('MAR', wrapper=wrapper),
-        train_dataloader=loader(shuffle=False),
-        param_scheduler=dict(type='WarmupAnnealingLR', warmup=2, by_epoch=False),
-    )
-    if runner.rank == 0:
-        torch.save(dict(state_dict=runner.model.module.state_dict()), folder / f'{stage}.pth')
-    torch.distributed.barrier()
+def test_under_the_stock_wrapper_groups_can_join_a_nameless_optimizer():
+    """Partial offload does that."""
+    wrapper = build(None, 'MAR', None, dict(type='DeepSpeedOptimWrapper'))
+    backup = torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))])
+    backup.add_param_group(wrapper.optimizer.param_groups[1])
+    assert backup.param_groups[1]['weight_decay'] == 0.1
 
 
-if __name__ == '__main__':
-    on_each_rank(Path(sys.argv[1]), sys.argv[2])
+def test_under_the_stock_wrapper_lamb_is_refused_once_its_tensors_are_flat():
+    wrapper = build(None, 'MAR', OPTIMIZERS['lamb'], dict(type='DeepSpeedOptimWrapper'))
+    for group in wrapper.optimizer.param_groups:
+        group['params'] = [torch.nn.utils.parameters_to_vector(group['params']).detach()]
+    with pytest.raises(ValueError, match='FastLamb needs whole tensors, but DeepSpeed'):
+        wrapper.get_lr()

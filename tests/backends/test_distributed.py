@@ -6,6 +6,7 @@ import sys
 import distributed_cases
 import pytest
 import torch
+from distributed_cases import run_cases
 from processes import ROOT, child_env, free_port, run_ranks
 from toy_runs import assert_same_weights, optim, write_config
 
@@ -21,17 +22,11 @@ CASES = [
 FSDP_CASES = [
     'fsdp1_matches_unsharded',
     'fsdp1_without_original_tensors_is_refused',
+    'fsdp1_takes_several_optimizers',
     'fsdp2_matches_unsharded',
     'fsdp2_resumes_its_shards',
 ]
 ZERO = optim(optimizer=distributed_cases.sharded(distributed_cases.OPTIMIZERS['adamw']))
-
-
-def run_cases(ranks, folder, *cases):
-    statuses, output = run_ranks(ranks, distributed_cases.__file__, folder, *cases)
-    failures = [f'{path.stem}:\n{path.read_text()}' for path in folder.glob('*.failed')]
-    assert statuses == [0] * ranks, ''.join(failures) + output[-1000:]
-    assert all((folder / f'{case}.passed').exists() for case in cases)
 
 
 def test_ddp_and_zero_on_two_ranks_and_then_on_three_and_one(tmp_path):

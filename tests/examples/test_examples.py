@@ -21,7 +21,11 @@ pytest.importorskip('sklearn')
 mmcv = pytest.importorskip('mmcv')
 examples = pytest.importorskip('mmoptim_ext.examples')
 
-CONFIGS = {p.stem: p for p in sorted(ROOT.glob('configs/*/*.py')) if p.parent.name != '_base_'}
+CONFIGS = {
+    path.stem: path
+    for path in sorted(ROOT.glob('configs/*/*.py'))
+    if path.parent.name not in ('_base_', 'sharded')  # tests/backends trains the sharded ones
+}
 STARTS_FROM = {
     'vit_finetune_digits': 'vit_pretrain_digits',
     'dcn_digits_linear_probe': 'dcn_digits',

@@ -1,0 +1,58 @@
+"""The insides of DeepSpeed's ZeRO optimizers, here called `zero`. Read in 0.18.9."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+#: What the loss scaler has found out, among its attributes.
+SCALER_PROGRESS = ('cur_scale', 'cur_iter', 'last_overflow_iter', 'cur_hysteresis')
+
+
+def locate(zero: Any, param: Any, group: int) -> tuple[Tensor, int, slice]:
+    """Say where this rank keeps the float32 copy of its piece of a tensor.
+
+    Return the flat tensor, the offset in it, and the piece's place in the flattened `param`.
+    """
+    if hasattr(param, 'ds_id'):  # stage 3 splits each tensor
+        index, offset, size = zero.grad_position[zero.get_param_id(param)]
+        flat, numel = zero.fp32_partitioned_groups_flat[index], param.ds_numel
+        start = size * dist.get_rank()
+    else:  # the others split each group, whose tensors are views of one block
+        (flat,), numel = zero.optimizer.param_groups[group]['params'], param.numel()
+        size = flat.numel()
+        start = size * dist.get_rank() - param.storage_offset()
+        offset = min(max(-start, 0), size)
+    return flat, offset, slice(*(min(max(end, 0), numel) for end in (start, start + size)))
+
+
+def gradient_norm(zero: Any) -> Tensor:
+    """Return the norm of all gradients. DeepSpeed's own norm hides one that is not finite."""
+    zero.check_overflow()
+    if zero.overflow:
+        return torch.tensor(math.inf)
+    if hasattr(zero, '_get_norm_groups'):
+        return torch.stack(zero._get_norm_groups()).norm() / zero.loss_scale
+    return zero.scaled_global_norm() / zero.loss_scale
+
+
+def step(engine: Any, skip: bool) -> None:
+    """With `skip`, drop the gradients as DeepSpeed does after an overflow."""
+    zero = engine.optimizer
+    zero.overflow = skip
+    if skip:
+        zero.check_overflow = lambda *args, **kwargs: None
+    with torch.no_grad():  # gloo refuses DeepSpeed's in-place gather otherwise
+        engine.step()
+    vars(zero).pop('check_overflow', None)
+
+
+def join_offload_optimizers(zero: Any) -> None:
+    """Partial offload adds an AdamW, whose first group is not scheduled, and state not saved."""
+    if backup := getattr(zero, 'backup_optimizer', None):
+        first = zero.optimizer.param_groups[0]
+        first.update(backup.param_groups[0] | first)
+        backup.param_groups[0] = first
+        backup.state = zero.optimizer.state

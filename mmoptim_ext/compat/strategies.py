@@ -1,0 +1,22 @@
+"""MMEngine's strategies, which lie in a private package. Read in 0.10.6 to 0.11.
+
+Subclasses override `_wrap_model`, which `prepare` calls between building the model and building
+its optimizer.
+"""
+
+from mmengine import _strategy
+from mmengine._strategy import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from mmengine._strategy.deepspeed import MMDeepSpeedEngineWrapper
+from mmengine.runner.checkpoint import _load_checkpoint_to_model as load_into_model
+
+#: MMEngine leaves it out where torch is built without `torch.distributed`.
+FSDPStrategy = getattr(_strategy, 'FSDPStrategy', DDPStrategy)
+
+__all__ = [
+    'DDPStrategy',
+    'DeepSpeedStrategy',
+    'FSDPStrategy',
+    'MMDeepSpeedEngineWrapper',
+    'SingleDeviceStrategy',
+    'load_into_model',
+]

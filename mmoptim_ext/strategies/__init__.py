@@ -1,0 +1,1 @@
+"""Strategies for FlexibleRunner that shard a model, and save it as DDP would."""

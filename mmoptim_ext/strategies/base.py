@@ -1,0 +1,57 @@
+"""What the sharding strategies share: one ordinary checkpoint file."""
+
+from typing import Any
+
+from mmengine.dist import is_main_process
+from mmengine.optim import BaseOptimWrapper
+from torch import nn
+
+from ..checks import ConfigError
+from ..compat.strategies import DDPStrategy, SingleDeviceStrategy
+from ..runtime.clipping import Clipping
+from ..runtime.controller import Controller
+
+
+class ShardingStrategy(DDPStrategy):
+    """Writes and reads the file that `DDPStrategy` does, with the same callbacks.
+
+    So a run resumes on any number of ranks, and under any other strategy. A subclass gathers and
+    cuts the weights, and adds a `WholeState` to the controller for the optimizer's state.
+    """
+
+    #: All ranks take part in a save, and a rank copies out only its own pieces of a loaded file.
+    is_sharding = True
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not self.distributed:
+            raise ConfigError(
+                f'{type(self).__name__} needs a launcher, also for one rank: use '
+                'tools/dist_train.sh. To train unsharded, pass --cfg-options strategy=None.'
+            )
+
+    def _add_clipping(self, wrapper: BaseOptimWrapper, model: nn.Module) -> Clipping:
+        """Under a constructor that is not ours, each rank would clip by its own norm."""
+        controller = Controller.of(wrapper)
+        found = controller.parts.get('clipping')
+        return found if isinstance(found, Clipping) else controller.add(Clipping(model))
+
+    def optim_state_dict(self) -> dict:
+        return self.optim_wrapper.state_dict()
+
+    def load_optim_state_dict(self, state_dict: dict) -> None:
+        self.optim_wrapper.load_state_dict(state_dict)
+
+    def save_checkpoint(self, filename: str, *, save_optimizer: bool = True, **kwargs: Any) -> None:
+        if is_main_process():
+            SingleDeviceStrategy.save_checkpoint(
+                self, filename, save_optimizer=save_optimizer, **kwargs
+            )
+            return
+        self.model_state_dict()  # the other ranks only hand in their pieces
+        if save_optimizer and hasattr(self, 'optim_wrapper'):
+            self.optim_state_dict()
+
+    def load_checkpoint(self, filename: str, **kwargs: Any) -> dict:
+        kwargs['map_location'] = 'cpu'  # only this rank's pieces go to its device
+        return SingleDeviceStrategy.load_checkpoint(self, filename, **kwargs)

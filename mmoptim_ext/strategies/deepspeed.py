@@ -1,0 +1,167 @@
+"""DeepSpeed's ZeRO, behind an optimizer and a wrapper that look as they do under DDP."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from mmengine.dist import is_main_process
+from mmengine.optim import BaseOptimWrapper
+from mmengine.registry import STRATEGIES
+from torch import Tensor, nn
+
+from ..checks import ConfigError
+from ..compat.strategies import DeepSpeedStrategy, MMDeepSpeedEngineWrapper, load_into_model
+from ..grouping.tensors import list_tensors
+from ..optimizers.arguments import OptimizerSpec
+from ..registry import register
+from ..runtime.controller import Controller
+from .base import ShardingStrategy
+from .deepspeed_step import DeepSpeedEngineOptimWrapper, EngineStep
+
+_WRAPPERS = ('OptimWrapper', 'DeepSpeedOptimWrapper')
+
+
+@register(STRATEGIES)
+class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
+    """MMEngine's `DeepSpeedStrategy`, with exact resuming. Our commands use it in its place.
+
+    Args:
+        **kwargs: As for `DeepSpeedStrategy`. `clip_grad` and `accumulative_counts` in
+            `optim_wrapper` may stand for `gradient_clipping` and `gradient_accumulation_steps`.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        zero = self.config.get('zero_optimization', {})
+        if not zero.get('stage'):
+            raise ConfigError('Without ZeRO, DeepSpeed shards nothing. Use DDPStrategy.')
+        if (zero.get('offload_optimizer') or {}).get('device') == 'nvme':
+            raise ConfigError("Optimizer state on NVMe cannot be gathered. Use device='cpu'.")
+        self._step: EngineStep | None = None
+
+    def _wrap_model(self, model: nn.Module) -> nn.Module:
+        return self.convert_model(model)  # the engine is started once there is an optimizer
+
+    def build_optim_wrapper(self, optim_wrapper: dict, model: nn.Module) -> BaseOptimWrapper:
+        kind = optim_wrapper.get('type', 'OptimWrapper')
+        kind = getattr(kind, '__name__', kind)
+        if 'optimizer' not in optim_wrapper or kind not in _WRAPPERS:
+            raise ConfigError(
+                'DeepSpeed takes one optimizer, in an OptimWrapper or a DeepSpeedOptimWrapper. '
+                'For mixed precision, give the strategy bf16=dict(enabled=True).'
+            )
+        cfg = {**optim_wrapper, 'type': DeepSpeedEngineOptimWrapper}
+        limit, steps = map(self.config.get, ('gradient_clipping', 'gradient_accumulation_steps'))
+        given = dict(clip_grad=limit and dict(max_norm=limit), accumulative_counts=steps)
+        for key, value in given.items():
+            if value and value != 1 and cfg.setdefault(key, value) != value:
+                raise ConfigError(
+                    f'optim_wrapper.{key} is {cfg[key]}, and the strategy has {value}.'
+                )
+        if cfg.get('skip_bad_updates') and not cfg.get('clip_grad'):
+            cfg['clip_grad'] = dict(max_norm=math.inf)  # this has the norm taken
+        wrapper = super().build_optim_wrapper(cfg, model)
+        self._add_clipping(wrapper, model).clip_across_ranks(wrapper.gradient_norm)
+        self._step = EngineStep(OptimizerSpec(cfg['optimizer']))
+        Controller.of(wrapper).add(self._step)
+        return wrapper
+
+    def prepare(self, model: nn.Module | dict, **kwargs: Any) -> Any:
+        if not isinstance(getattr(self, 'model', None), MMDeepSpeedEngineWrapper):
+            super().prepare(model, **kwargs)
+            self._start_engine()
+        return super().prepare(model)  # the components, as they now are
+
+    def _start_engine(self) -> None:
+        import deepspeed
+
+        config = {**self.config, 'zero_allow_untested_optimizer': True}
+        config.pop('train_batch_size', None)
+        batch = self.dispatch_kwargs.get('train_micro_batch_size_per_gpu', 1)
+        config['train_micro_batch_size_per_gpu'] = batch
+        if self._step is not None:
+            config |= self.optim_wrapper.engine_config()
+        elif config['zero_optimization']['stage'] < 3:  # these shard only what training needs
+            del config['zero_optimization']
+        optimizer = self._step and self._step.flat_optimizer
+        engine, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=config)
+        if engine.has_moe_layers:
+            raise ConfigError("The experts of DeepSpeed's MoE layers cannot be gathered by name.")
+        self.model = MMDeepSpeedEngineWrapper(model=engine, inputs_to_half=self._inputs_to_half)
+        if self._step is not None:
+            self._step.connect(engine)
+
+    @contextlib.contextmanager
+    def _whole_weights(self, keep: bool) -> Iterator[dict[Tensor, Tensor]]:
+        """Put whole weights from main memory into the model for a while; float32 if trained."""
+        from deepspeed.runtime.zero import GatheredParameters
+
+        self.model.empty_partition_cache()
+        tensors, wholes = list_tensors(self.model.module), {}
+        for param in (tensor.param for tensor in tensors):
+            if self._step is not None and param in self._step.pieces:
+                master = self._step.master(param)
+                whole = self._step.pieces[param].gather(master, master.dtype)
+            else:
+                with GatheredParameters(param):
+                    whole = param.detach().clone()
+            wholes[param] = nn.Parameter(whole.cpu(), param.requires_grad) if keep else None
+        places = [
+            (owner[-1], name.rpartition('.')[2], tensor.param)
+            for tensor in tensors
+            for name, owner in zip(tensor.names, tensor.owners)
+        ]
+        try:
+            for module, name, param in places:
+                setattr(module, name, wholes[param])
+            yield wholes
+        finally:
+            for place in places:
+                setattr(*place)
+
+    def model_state_dict(self) -> dict:
+        with self._whole_weights(keep=is_main_process()):
+            if not is_main_process():
+                return {}
+            named = self.model.module.named_parameters(remove_duplicate=False)
+            weights = self.model.module.state_dict()
+            for name, param in named:
+                if self.exclude_frozen_parameters and not param.requires_grad:
+                    weights.pop(name, None)
+            return weights
+
+    @torch.no_grad()
+    def load_model_state_dict(self, state_dict: dict, **kwargs: Any) -> None:
+        from deepspeed.runtime.zero import GatheredParameters
+
+        with self._whole_weights(keep=True) as wholes:
+            load_into_model(self.model.module, state_dict, **kwargs)
+        for param, whole in wholes.items():
+            with GatheredParameters(param, modifier_rank=0):
+                param.copy_(whole)
+            if self._step is not None and param in self._step.pieces:
+                self._step.master(param).copy_(whole.flatten()[self._step.pieces[param].span])
+
+    def load_checkpoint(self, filename: str, **kwargs: Any) -> dict:
+        if os.path.isdir(filename):
+            return DeepSpeedStrategy.load_checkpoint(self, filename, **kwargs)
+        return super().load_checkpoint(filename, **kwargs)
+
+    def resume(self, filename: str, *, callback: Any = None, **kwargs: Any) -> dict:
+        """A folder is from `DeepSpeedStrategy`, and needs the same groups and ranks as then."""
+        if self._step is None or not os.path.isdir(filename):
+            return super().resume(filename, callback=callback, **kwargs)
+        _, checkpoint = self.model.load_checkpoint(*os.path.split(os.path.normpath(filename)))
+        groups = self._step.saved_groups()
+        checkpoint['optimizer'] = checkpoint['optim_wrapper'] | dict(state={}, param_groups=groups)
+        if callback is not None:
+            callback(checkpoint)
+        self.load_optim_state_dict(checkpoint.pop('optimizer'))
+        if hasattr(self, 'param_schedulers'):
+            self.load_scheduler_state_dict(checkpoint['param_schedulers'])
+        iterations = checkpoint['meta']['iter'], self.dispatch_kwargs['max_iters']
+        self.optim_wrapper.initialize_count_status(self.model.module, *iterations)
+        return checkpoint

@@ -1,0 +1,103 @@
+"""Turns the pieces of optimizer state that ranks hold into state of whole tensors, and back."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from mmengine.dist import all_gather_object, get_comm_device, is_main_process
+from torch import Tensor
+
+from ..runtime.part import Part
+
+
+class FlatPiece(NamedTuple):
+    """This rank has the elements `span` of a flattened tensor, and `group` has the others."""
+
+    shape: tuple[int, ...]
+    span: slice
+    group: Any = None
+
+    def gather(self, piece: Tensor | None, dtype: torch.dtype) -> Tensor:
+        whole = torch.zeros(self.shape, dtype=dtype, device=get_comm_device(self.group))
+        if piece is not None:
+            whole.view(-1)[self.span] = piece.detach()
+        dist.all_reduce(whole, group=self.group)
+        return whole
+
+    def cut(self, state: dict[str, Any]) -> dict[str, Any]:
+        if self.span.start == self.span.stop:
+            return {}
+        return {
+            key: value.flatten()[self.span].clone()
+            if key != 'step' and torch.is_tensor(value) and value.shape == self.shape
+            else _on_cpu(value)
+            for key, value in state.items()
+        }
+
+
+class MeshPiece(NamedTuple):
+    """`param` is a DTensor, and so is its state."""
+
+    param: Any
+
+    def gather(self, piece: Any, dtype: torch.dtype) -> Tensor:
+        return piece.full_tensor()
+
+    def distribute(self, whole: Tensor) -> Tensor:
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(whole, self.param.device_mesh, self.param.placements)
+
+    def cut(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: self.distribute(v) if _has_elements(v) else _on_cpu(v) for key, v in state.items()
+        }
+
+
+def _has_elements(value: Any) -> bool:
+    """Tell a moment from a count."""
+    return torch.is_tensor(value) and value.ndim > 0
+
+
+class WholeState(Part):
+    """Makes the optimizer save and load as an unsharded one. All ranks must take part in both.
+
+    State is gathered one tensor at a time, and kept in the main memory of rank 0 only.
+
+    Args:
+        pieces: What this rank holds of each tensor that is split.
+    """
+
+    def __init__(self, pieces: Mapping[Tensor, FlatPiece | MeshPiece]) -> None:
+        self.pieces = pieces
+
+    def _by_index(self) -> dict[int, FlatPiece | MeshPiece]:
+        params = enumerate(self.controller.params())
+        return {index: self.pieces[param] for index, param in params if param in self.pieces}
+
+    def before_save(self, saved: dict[str, Any]) -> None:
+        own, pieces = saved['state'], self._by_index()
+        # A rank with no element of a tensor has no state for it, and must learn what to gather.
+        outline = {
+            index: {key: v.dtype if _has_elements(v) else _on_cpu(v) for key, v in state.items()}
+            for index, state in own.items()
+            if state and index in pieces
+        }
+        states = {i: state for other in all_gather_object(outline) for i, state in other.items()}
+        for index, state in sorted(states.items()):
+            for key, dtype in state.items():
+                if isinstance(dtype, torch.dtype):
+                    whole = pieces[index].gather(own.get(index, {}).get(key), dtype)
+                    state[key] = whole.cpu() if is_main_process() else None
+        saved['state'] = own | states
+
+    def before_load(self, saved: dict[str, Any]) -> None:
+        pieces = self._by_index()
+        states = saved['state'].items()
+        cut = {i: pieces[i].cut(state) if i in pieces else state for i, state in states}
+        saved['state'] = {index: state for index, state in cut.items() if state}
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.to('cpu', copy=True) if torch.is_tensor(value) else value

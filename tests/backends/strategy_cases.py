@@ -1,0 +1,412 @@
+"""Checks of the sharding strategies, through `mmoptim train`, with plain DDP as the oracle.
+
+They run on every rank, as those of distributed_cases.py do. `engine` is a key of STRATEGIES.
+"""
+
+import contextlib
+import functools
+import io
+import os
+import signal
+from unittest import mock
+
+import mmengine._strategy.deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+import toy_runs
+from distributed_cases import CLIP, OPTIMIZERS, SCHEDULE, run_named_cases, sharded
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS, MODELS
+from processes import ROOT
+from torch import nn
+from toy_runs import VALIDATION, ToyNet, loader, optim, weights, write_config
+
+from mmoptim_ext import ConfigError, load_checkpoint
+from mmoptim_ext.cli import main
+
+# This registers DeepSpeed's optimizers, and raises for a second strategy in one process.
+_register = mmengine._strategy.deepspeed.register_deepspeed_optimizers
+mmengine._strategy.deepspeed.register_deepspeed_optimizers = functools.cache(_register)
+
+STRATEGIES = dict(
+    ddp=dict(type='DDPStrategy'),
+    ddp_zero=dict(type='DDPStrategy'),
+    fsdp1=dict(type='FSDPStrategy', units='Linear'),
+    fsdp2=dict(type='FSDP2Strategy', units='Linear'),
+    **{
+        f'zero{stage}': dict(
+            type='DeepSpeedStrategy',
+            zero_optimization=dict(stage=stage, reduce_bucket_size=1000)
+            | dict(stage3_param_persistence_threshold=8, stage3_prefetch_bucket_size=100),
+        )
+        for stage in (1, 2, 3)
+    },
+)
+STRATEGIES |= dict(
+    fsdp1_grads=STRATEGIES['fsdp1'] | dict(model_wrapper=dict(sharding_strategy='SHARD_GRAD_OP')),
+    fsdp2_bf16=STRATEGIES['fsdp2']
+    | dict(mixed_precision=dict(param_dtype='bfloat16'), reshard_after_forward=False),
+    zero2_bf16=STRATEGIES['zero2'] | dict(bf16=dict(enabled=True)),
+    zero3_bf16=STRATEGIES['zero3'] | dict(bf16=dict(enabled=True)),
+)
+OPTIMIZERS = OPTIMIZERS | dict(
+    muon=dict(type='FastMuon', lr=0.01, weight_decay=0.1),
+)
+FOR_EVERY_ENGINE = [
+    'matches_ddp',
+    'resumes_exactly',
+    'follows_a_changed_config',
+    'starts_from_weights_that_partly_fit',
+    'skips_bad_updates',
+    'saves_on_a_signal',
+    'ranks_make_the_same_calls',
+]
+RUN = dict(
+    runner_type='FlexibleRunner',
+    model=dict(type='OddNet'),
+    param_scheduler=[
+        SCHEDULE,
+        dict(type='AnnealingWeightDecay', final_weight_decay=0.3, by_epoch=False),
+    ],
+    train_cfg=dict(by_epoch=True, max_epochs=2),
+)
+
+
+@MODELS.register_module(force=True)
+class OddNet(ToyNet):
+    """Its tensors do not divide by 2 or 3, two are tied, and one buffer counts the batches."""
+
+    def __init__(self, **kwargs):
+        super().__init__(width=5, **kwargs)
+        self.scale = nn.Parameter(torch.ones(1))
+        self.same_scale = self.scale
+        self.register_buffer('batches', torch.zeros(()))
+
+    def forward(self, inputs, target=None, mode='loss'):
+        self.batches += self.training
+        dtype = self.scale.dtype
+        return super().forward(inputs.to(dtype) * self.scale, target.to(dtype), mode)
+
+
+@HOOKS.register_module(force=True)
+class Mishap(Hook):
+    """On the last rank only: a batch of NaN, or a signal."""
+
+    def __init__(self, nan_at=(), signal_at=None):
+        self.nan_at, self.signal_at = nan_at, signal_at
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.rank == runner.world_size - 1:
+            if runner.iter in self.nan_at:
+                data_batch['inputs'].fill_(torch.nan)
+            if runner.iter == self.signal_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+
+@HOOKS.register_module(force=True)
+class SpoilsAWeight(Hook):
+    def after_train_epoch(self, runner):
+        if runner.epoch == 1 and runner.rank == runner.world_size - 1:
+            weight = dict(runner.model.named_parameters())['blocks.1.weight'].detach()
+            weight.to_local().fill_(torch.nan)
+
+
+def recipe(engine, optimizer='adamw', wrapper=CLIP):
+    rules = [dict(match='blocks.0', freeze=True)]
+    if not engine.startswith('zero'):
+        rules.append(dict(match='embed', freeze_until=8))  # past the checkpoint of epoch 1
+    return optim('LayerDecay', OPTIMIZERS.get(str(optimizer), optimizer), wrapper, rules=rules)
+
+
+def command(name, folder, engine, *flags, **overrides):
+    """Two epochs of six iterations, whose batches are the same on 1, 2 or 3 ranks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ranks = dist.get_world_size()
+    settings = dict(
+        RUN,
+        strategy=STRATEGIES.get(engine),
+        optim_wrapper=recipe(engine),
+        train_dataloader=loader(6 // ranks, size=36),
+        experiment_name=f'{folder.parent.name}_{folder.name}',
+        log_level='WARNING',
+    )
+    settings |= overrides
+    if engine == 'ddp_zero':
+        wrapper = settings['optim_wrapper']
+        settings['optim_wrapper'] = dict(wrapper, optimizer=sharded(wrapper['optimizer']))
+    path = write_config(folder / f'rank{dist.get_rank()}.py', **settings)
+    status = main([name, path, *map(str, flags), '--launcher', 'pytorch'])
+    dist.barrier()
+    return status
+
+
+def train(folder, engine, *flags, **overrides):
+    """Return the last checkpoint."""
+    assert command('train', folder, engine, *flags, **overrides) == 0
+    return folder / 'run/epoch_2.pth'
+
+
+def first(last):
+    return last.with_name('epoch_1.pth')
+
+
+def refusal(folder, engine, *flags, **overrides):
+    with contextlib.redirect_stderr(io.StringIO()) as error:
+        assert command('train', folder, engine, *flags, **overrides) == 2
+    assert not list(folder.glob('run/*.pth'))
+    return error.getvalue()
+
+
+def bare_weights(path):
+    return {name.removeprefix('module.'): value for name, value in weights(path).items()}
+
+
+def assert_same_run(path, other, tolerance=0.0):
+    torch.testing.assert_close(bare_weights(path), bare_weights(other), rtol=0, atol=tolerance)
+    saved = [load_checkpoint(str(p))['optimizer'] for p in (path, other)]
+    for group, expected in zip(*(s['param_groups'] for s in saved), strict=True):
+        assert {**group, 'differentiable': False} == {**expected, 'differentiable': False}
+    torch.testing.assert_close(saved[0]['state'], saved[1]['state'], rtol=0, atol=tolerance)
+
+
+def matches_ddp(folder, engine, optimizer='adamw'):
+    """The file is DDP's, so each resumes the other's."""
+    same = dict(optim_wrapper=recipe(engine, optimizer))
+    plain, own = train(folder / 'ddp', 'ddp', **same), train(folder / 'own', engine, **same)
+    assert_same_run(own, plain, 1e-5)
+    assert torch.equal(bare_weights(own)['blocks.0.weight'], OddNet().blocks[0].weight)
+    resumed = train(folder / 'resumed', engine, '--resume', first(plain), **same)
+    assert_same_run(resumed, plain, 1e-5)
+
+
+def scales_the_loss_as_ddp_does(folder, engine):
+    wrapper = dict(CLIP, type='AutocastOptimWrapper', dtype='float32')
+    wrapper |= dict(loss_scale=dict(growth_interval=3))
+    same = dict(optim_wrapper=recipe(engine, wrapper=wrapper))
+    same |= dict(custom_hooks=[dict(type='Mishap', nan_at=[0, 4])])
+    ends = [train(folder / name, name, **same) for name in (engine, 'ddp')]
+    assert_same_run(*ends, 1e-5)
+    scalers = [load_checkpoint(str(end))['optimizer']['loss_scaler'] for end in ends]
+    assert scalers[0] == scalers[1]
+
+
+def resumes_on_other_ranks(folder, engine, saved_by):
+    last = folder.parent / f'matches_ddp-{saved_by}/own/run/epoch_2.pth'
+    resumed = train(folder, engine, '--resume', first(last), optim_wrapper=recipe(saved_by))
+    assert_same_run(resumed, last, 1e-5)
+
+
+def resumes_exactly(folder, engine):
+    """With dropout, accumulation and validation, and with a seed that only the file knows."""
+    same = dict(
+        model=dict(type='OddNet', dropout=0.3),
+        optim_wrapper=recipe(engine, wrapper=dict(CLIP, accumulative_counts=2)),
+        default_hooks=dict(
+            checkpoint=dict(type='CheckpointHook', interval=1, save_best='toy/loss')
+        ),
+        randomness=dict(seed=None),
+        **VALIDATION,
+    )
+    whole = train(folder / 'whole', engine, **same)
+    assert_same_run(train(folder / 'resumed', engine, '--resume', first(whole), **same), whole)
+    tests = {key.replace('val', 'test', 1): value for key, value in VALIDATION.items()}
+    (best,) = whole.parent.glob('best_*.pth')
+    assert command('test', folder / 'test', engine, best, **same, **tests) == 0
+    (scores,) = (folder / 'test/run').glob('*/*.json')
+    score = load_checkpoint(str(whole))['message_hub']['runtime_info']['best_score']
+    assert mmengine.load(scores)['toy/loss'] == pytest.approx(score)
+
+
+def follows_a_changed_config(folder, engine):
+    """The lr, the schedule and the accumulation change, the last window is short, a layer thaws."""
+    saved = first(folder.parent / f'matches_ddp-{engine}/own/run/epoch_2.pth')
+    optimizer = dict(OPTIMIZERS['adamw'], lr=0.03)
+    changed = dict(
+        optim_wrapper=optim('LayerDecay', optimizer, dict(accumulative_counts=3)),
+        param_scheduler=dict(SCHEDULE, curve='linear'),
+        train_dataloader=loader(3, size=42),
+    )
+    flags = '--resume', saved, '--new-schedule'
+    ends = [train(folder / name, name, *flags, **changed) for name in (engine, 'ddp')]
+    assert_same_run(*ends, 1e-5)
+
+
+def starts_from_weights_that_partly_fit(folder, engine):
+    folder.mkdir(exist_ok=True)
+    state = {f'module.{key}': value + 0.1 for key, value in OddNet().state_dict().items()}
+    state |= {'module.head.weight': torch.ones(7, 5), 'stranger': torch.ones(1)}
+    del state['module.norm.bias']
+    torch.save(dict(state_dict=state), path := folder / f'{dist.get_rank()}.pth')
+    same = dict(load_from=str(path), optim_wrapper=recipe(engine))
+    assert_same_run(*(train(folder / name, name, **same) for name in (engine, 'ddp')), 1e-5)
+
+
+def skips_bad_updates(folder, engine):
+    for index, wrapper in enumerate([CLIP, dict(skip_bad_updates=True)]):
+        same = dict(
+            custom_hooks=[dict(type='Mishap', nan_at=[0, 4])],
+            optim_wrapper=recipe(engine, wrapper=wrapper),
+        )
+        ends = [train(folder / f'{name}{index}', name, **same) for name in (engine, 'ddp')]
+        assert_same_run(*ends, 1e-5)
+        states = load_checkpoint(str(ends[0]))['optimizer']['state'].values()
+        assert max(state['step'] for state in states) == 10
+
+
+def keeps_the_last_finite_checkpoint(folder, engine):
+    """Only the last rank has a piece of the weight that goes bad."""
+    last = train(folder, engine, custom_hooks=[dict(type='SpoilsAWeight')])
+    assert sorted(path.name for path in last.parent.glob('*.pth')) == [
+        'epoch_1.pth',
+        'nonfinite.pth',
+    ]
+
+
+def saves_on_a_signal(folder, engine):
+    """One rank gets it, in the middle of an epoch and of an accumulation window."""
+    same = dict(
+        model=dict(type='OddNet', dropout=0.3),
+        optim_wrapper=recipe(engine, wrapper=dict(CLIP, accumulative_counts=4)),
+        default_hooks=dict(checkpoint=dict(type='CheckpointHook', interval=2)),
+    )
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+        train(folder / 'own', engine, custom_hooks=[dict(type='Mishap', signal_at=1)], **same)
+    done = 2 if 'ddp' in engine else 4  # the others cannot save gradients, and finish the window
+    assert [path.name for path in folder.glob('own/run/*.pth')] == [f'resume_iter_{done}.pth']
+    dist.barrier()
+    resumed = train(folder / 'own', engine, '--resume', **same)
+    assert_same_run(resumed, train(folder / 'whole', engine, **same))
+
+
+def ranks_make_the_same_calls(folder, engine):
+    """Only one element trains, so one rank has nothing to clip, to step or to save."""
+    rules = [dict(match=name, freeze=True) for name in ('scale', 'embed', 'blocks', 'norm')]
+    rules.append(dict(match='head.weight', freeze=True))
+    if not engine.startswith('zero'):
+        rules.append(dict(match='head.bias', freeze_until=1))
+    same = dict(optim_wrapper=optim('Grouped', None, CLIP, rules=rules))
+    same['train_dataloader'] = loader(3, size=12)
+    with torch.profiler.profile() as profile:
+        own = train(folder / 'own', engine, **same)
+        train(folder / 'resumed', engine, '--resume', first(own), **same)
+    calls = [None] * dist.get_world_size()
+    dist.all_gather_object(calls, [e.name for e in profile.events() if e.name.startswith('c10d::')])
+    assert calls[0] == calls[1]
+    assert len(calls[0]) > 20
+    assert_same_run(own, train(folder / 'ddp', 'ddp', **same), 1e-5)
+
+
+def trains_the_shipped_config(folder, name):
+    options = 'train_cfg.max_epochs=1', 'train_dataloader.batch_size=200', 'val_cfg=None'
+    options += 'val_dataloader=None', 'val_evaluator=None', 'param_scheduler.warmup_ratio=0.4'
+    options += ('optim_wrapper.optimizer.eps=1e-3',)  # or rounding decides where a gradient is 0
+    for run, strategy in ('own', ()), ('ddp', ('strategy=None',)):
+        flags = '--launcher', 'pytorch', '--work-dir', str(folder / run), '--cfg-options'
+        path = str(ROOT / f'configs/sharded/{name}_digits.py')
+        assert (
+            main(['train', path, *flags, *options, *strategy, f'experiment_name={name}{run}']) == 0
+        )
+        dist.barrier()
+    assert_same_run(folder / 'own/epoch_1.pth', folder / 'ddp/epoch_1.pth', 1e-5)
+
+
+def takes_deepspeeds_own_keys(folder, engine):
+    strategy = STRATEGIES[engine] | dict(gradient_clipping=0.5, gradient_accumulation_steps=5)
+    wrapper = recipe(engine, wrapper=dict(type='DeepSpeedOptimWrapper'))
+    own = train(folder / 'own', engine, strategy=strategy, optim_wrapper=wrapper)
+    wrapper = recipe(engine, wrapper=dict(CLIP, accumulative_counts=5))
+    assert_same_run(own, train(folder / 'ddp', 'ddp', optim_wrapper=wrapper), 1e-5)
+
+
+def offloads(folder, engine, ratio):
+    """Under partial offload, DeepSpeed has a second optimizer for some of the groups."""
+    offload = dict(offload_optimizer=dict(device='cpu', ratio=float(ratio)))
+    zero = STRATEGIES[engine]['zero_optimization'] | offload
+    optimizer = dict(OPTIMIZERS['adamw'], type='DeepSpeedCPUAdam')
+    same = dict(strategy=STRATEGIES[engine] | dict(zero_optimization=zero))
+    same |= dict(optim_wrapper=recipe(engine, optimizer))
+    same |= dict(custom_hooks=[dict(type='Mishap', nan_at=[3])])
+    own = train(folder / 'own', engine, **same)
+    assert_same_run(train(folder / 'resumed', engine, '--resume', first(own), **same), own, 1e-6)
+    plain = train(
+        folder / 'ddp', 'ddp', optim_wrapper=recipe(engine), custom_hooks=same['custom_hooks']
+    )
+    torch.testing.assert_close(bare_weights(own), bare_weights(plain), rtol=0, atol=1e-5)
+
+
+def resumes_exactly_in_float16(folder, engine):
+    """The loss scale falls more than ten times in a row, and then grows again."""
+    from deepspeed.accelerator import get_accelerator
+
+    fp16 = dict(enabled=True, initial_scale_power=25, loss_scale_window=2, hysteresis=1)
+    same = dict(strategy=STRATEGIES[engine] | dict(fp16=fp16), train_dataloader=loader(1, size=36))
+    with mock.patch.object(get_accelerator(), 'is_fp16_supported', lambda: True):
+        whole = train(folder / 'whole', engine, **same)
+        assert_same_run(train(folder / 'resumed', engine, '--resume', first(whole), **same), whole)
+    states = load_checkpoint(str(first(whole)))['optimizer']['state'].values()
+    assert 0 < max(state['step'] for state in states) <= 18 - 10
+
+
+def stock_run(folder, engine, **overrides):
+    """MMEngine's own strategy, as in a script that is not ours."""
+    settings = dict(
+        RUN,
+        train_dataloader=loader(3, size=36),
+        launcher='pytorch',
+        strategy=STRATEGIES[engine] | dict(gradient_clipping=0.5),
+        optim_wrapper=recipe(engine, wrapper=dict(type='DeepSpeedOptimWrapper')),
+    )
+    wrapper = mmengine._strategy.deepspeed.DeepSpeedOptimWrapper
+    with mock.patch.object(wrapper, 'step', torch.no_grad()(wrapper.step)):  # for gloo
+        return toy_runs.train(folder, **settings | overrides)
+
+
+def resumes_the_stock_strategys_folder(folder, engine):
+    stock_run(folder / 'stock', engine)
+    resumed = train(folder / 'resumed', engine, '--resume', folder / 'stock/epoch_1.pth')
+    assert_same_run(resumed, train(folder / 'whole', engine), 1e-6)
+
+
+def stock_strategy_refuses_lamb(folder, engine):
+    strategy = STRATEGIES[engine] | dict(config=dict(zero_allow_untested_optimizer=True))
+    wrapper = recipe(engine, 'lamb', dict(type='DeepSpeedOptimWrapper'))
+    with pytest.raises(ConfigError, match='FastLamb needs whole tensors'):
+        stock_run(folder, engine, strategy=strategy, optim_wrapper=wrapper)
+
+
+def refuses(folder, engine):
+    def with_strategy(**options):
+        return dict(strategy=STRATEGIES[engine] | options)
+
+    def with_optimizer(name):
+        return dict(optim_wrapper=recipe(engine, dict(type=name, lr=0.1, weight_decay=0)))
+
+    several = dict(constructor='MAROptimWrapperConstructor', head=dict(optimizer=OPTIMIZERS['sgd']))
+    flat = [
+        (with_optimizer('FastMuon'), 'pieces'),
+        (with_optimizer('TorchAdafactor'), 'pieces'),
+        (dict(optim_wrapper=several), 'one optimizer'),
+    ]
+    cases = dict(
+        fsdp1=[
+            *flat,
+            (with_strategy(model_wrapper=dict(use_orig_params=False)), 'use_orig_params'),
+        ],
+        fsdp2=[flat[1], (with_strategy(units=['Liner']), "Did you mean 'Linear'?")],
+        zero2=[
+            *flat,
+            (with_optimizer('FastLamb'), 'pieces'),
+            (with_optimizer('Adagrad'), 'without its groups'),
+            (dict(optim_wrapper=recipe('ddp')), 'freeze_until cannot work under DeepSpeed'),
+            (with_strategy(gradient_clipping=2.0), 'optim_wrapper.clip_grad is'),
+            (with_strategy(zero_optimization=dict(stage=0)), 'Use DDPStrategy'),
+            (dict(optim_wrapper=recipe(engine, wrapper=dict(type='AmpOptimWrapper'))), 'bf16='),
+        ],
+    )
+    for index, (overrides, reason) in enumerate(cases[engine]):
+        assert reason in refusal(folder / str(index), engine, **overrides)
+
+
+if __name__ == '__main__':
+    run_named_cases(globals())
