@@ -73,6 +73,8 @@ def _mend_strategy(cfg: Config) -> None:
     """MMEngine's own FSDP strategy cannot resume, and its DeepSpeed strategy calls no hook."""
     if (name := type_name(cfg.get('strategy'))) in ('FSDPStrategy', 'DeepSpeedStrategy'):
         cfg.strategy.type = f'Safe{name}'
+    if cfg.get('strategy') and type_name(cfg.get('runner_type', 'Runner')) == 'Runner':
+        warn(f"Runner ignores the strategy {name}. Add runner_type = 'FlexibleRunner'.")
 
 
 def _start_cpu_ranks(cfg: Config) -> None:

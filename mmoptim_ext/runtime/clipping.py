@@ -88,7 +88,8 @@ def _clip_shards(
 ) -> Tensor:
     """Clip FSDP1's pieces. Its own method would take in the tensors of other optimizers."""
     norm = functools.partial(torch.linalg.vector_norm, ord=float(norm_type))
-    pieces, norms = [param for param in parameters if param.grad.numel()], []
+    pieces = [param for param in parameters if param.grad.numel()]
+    norms: list[Tensor] = []
     for group in None, *dict.fromkeys(groups.values()):  # None: tensors that are whole
         own = [norm(p.grad.float()) for p in pieces if groups.get(p) is group]
         share = norm(torch.stack(own)).cpu() if own else torch.zeros(())

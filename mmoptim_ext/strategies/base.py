@@ -1,5 +1,6 @@
 """What the sharding strategies share: one ordinary checkpoint file."""
 
+import os
 from typing import Any
 
 from mmengine.dist import is_main_process
@@ -53,5 +54,9 @@ class ShardingStrategy(DDPStrategy):
             self.optim_state_dict()
 
     def load_checkpoint(self, filename: str, **kwargs: Any) -> dict:
+        if os.path.isdir(filename):
+            raise ConfigError(
+                f'{filename} is a folder, which only the strategy that wrote it reads.'
+            )
         kwargs['map_location'] = 'cpu'  # only this rank's pieces go to its device
         return SingleDeviceStrategy.load_checkpoint(self, filename, **kwargs)

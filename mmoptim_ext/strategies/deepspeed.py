@@ -33,6 +33,8 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
             `optim_wrapper` may stand for `gradient_clipping` and `gradient_accumulation_steps`.
     """
 
+    model: Any
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         zero = self.config.get('zero_optimization', {})
@@ -100,7 +102,8 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         from deepspeed.runtime.zero import GatheredParameters
 
         self.model.empty_partition_cache()
-        tensors, wholes = list_tensors(self.model.module), {}
+        tensors = list_tensors(self.model.module)
+        wholes: dict[Tensor, Tensor] = {}
         for param in (tensor.param for tensor in tensors):
             if self._step is not None and param in self._step.pieces:
                 master = self._step.master(param)
@@ -108,7 +111,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
             else:
                 with GatheredParameters(param):
                     whole = param.detach().clone()
-            wholes[param] = nn.Parameter(whole.cpu(), param.requires_grad) if keep else None
+            wholes[param] = nn.Parameter(whole.cpu(), param.requires_grad) if keep else param
         places = [
             (owner[-1], name.rpartition('.')[2], tensor.param)
             for tensor in tensors
@@ -124,8 +127,6 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
 
     def model_state_dict(self) -> dict:
         with self._whole_weights(keep=is_main_process()):
-            if not is_main_process():
-                return {}
             named = self.model.module.named_parameters(remove_duplicate=False)
             weights = self.model.module.state_dict()
             for name, param in named:

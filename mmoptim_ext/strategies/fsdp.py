@@ -12,7 +12,7 @@ from mmengine.device import get_device
 from mmengine.dist import all_gather_object
 from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import STRATEGIES
-from torch import nn
+from torch import Tensor, nn
 
 from ..checks import ConfigError, some, unknown
 from ..compat.fsdp import is_sharded
@@ -70,6 +70,8 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
         **kwargs: As for `FSDPStrategy`, except that `state_dict_cfg` has no effect.
     """
 
+    model_wrapper: dict | None
+
     def _wrap_model(self, model: nn.Module) -> nn.Module:
         from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
@@ -91,7 +93,7 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
         # MMEngine's default would take each flattened weight for a vector.
         optim_wrapper = {'constructor': 'GroupedOptimWrapperConstructor', **optim_wrapper}
         wrapper, groups = super().build_optim_wrapper(optim_wrapper, model), shard_groups(model)
-        pieces = {}
+        pieces: dict[Tensor, FlatPiece] = {}
         for group in dict.fromkeys(groups.values()):
             require_elementwise(wrapper.optimizer, 'FSDP1', but=['FastLamb'])
             tensors = [t for t in list_tensors(model) if groups.get(t.param) is group]

@@ -82,7 +82,7 @@ class WholeState(Part):
         outline = {
             index: {key: v.dtype if _has_elements(v) else _on_cpu(v) for key, v in state.items()}
             for index, state in own.items()
-            if state and index in pieces
+            if index in pieces and any(_has_elements(v) and v.numel() for v in state.values())
         }
         states = {i: state for other in all_gather_object(outline) for i, state in other.items()}
         for index, state in sorted(states.items()):

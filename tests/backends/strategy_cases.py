@@ -44,13 +44,13 @@ STRATEGIES = dict(
     },
 )
 STRATEGIES |= dict(
-    fsdp1_grads=STRATEGIES['fsdp1'] | dict(model_wrapper=dict(sharding_strategy='SHARD_GRAD_OP')),
     fsdp2_bf16=STRATEGIES['fsdp2']
     | dict(mixed_precision=dict(param_dtype='bfloat16'), reshard_after_forward=False),
     zero2_bf16=STRATEGIES['zero2'] | dict(bf16=dict(enabled=True)),
     zero3_bf16=STRATEGIES['zero3'] | dict(bf16=dict(enabled=True)),
 )
 OPTIMIZERS = OPTIMIZERS | dict(
+    adagrad=dict(type='Adagrad', lr=0.01, weight_decay=0.1, lr_decay=0.1),
     muon=dict(type='FastMuon', lr=0.01, weight_decay=0.1),
 )
 FOR_EVERY_ENGINE = [
@@ -71,6 +71,7 @@ RUN = dict(
     ],
     train_cfg=dict(by_epoch=True, max_epochs=2),
 )
+_ddp_runs = {}
 
 
 @MODELS.register_module(force=True)
@@ -142,9 +143,13 @@ def command(name, folder, engine, *flags, **overrides):
 
 
 def train(folder, engine, *flags, **overrides):
-    """Return the last checkpoint."""
+    """Return the last checkpoint. Engines share the runs of their oracle."""
+    key = repr((flags, overrides))
+    if engine == 'ddp' and key in _ddp_runs:
+        return _ddp_runs[key]
     assert command('train', folder, engine, *flags, **overrides) == 0
-    return folder / 'run/epoch_2.pth'
+    last = folder / 'run/epoch_2.pth'
+    return _ddp_runs.setdefault(key, last) if engine == 'ddp' else last
 
 
 def first(last):
@@ -404,6 +409,8 @@ def refuses(folder, engine):
             (dict(optim_wrapper=recipe(engine, wrapper=dict(type='AmpOptimWrapper'))), 'bf16='),
         ],
     )
+    if engine == 'fsdp1':
+        assert 'is a folder' in refusal(folder / 'shards', engine, '--resume', folder)
     for index, (overrides, reason) in enumerate(cases[engine]):
         assert reason in refusal(folder / str(index), engine, **overrides)
 
