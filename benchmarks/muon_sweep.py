@@ -83,7 +83,7 @@ def sweep(task: Task, lrs: list[float], seeds: list[int], folder: Path) -> dict:
         lists.setdefault((name, lr), []).append(train(task, name, lr, seed, task.updates, folder))
     runs = {key: np.array(curves) for key, curves in lists.items()}
     ratio = np.median([runs['FastMuon', lr][:, -1, 1] / runs['AdamW', lr][:, -1, 1] for lr in lrs])
-    updates = EVALUATIONS * round(task.updates * ratio / EVALUATIONS)
+    updates = EVALUATIONS * round(task.updates * max(1, ratio) / EVALUATIONS)  # below 1 is noise
     lr = best_lr(task, runs, 'AdamW')
     runs[LONGER, lr] = np.array([train(task, 'AdamW', lr, s, updates, folder) for s in seeds])
     return runs
@@ -112,7 +112,13 @@ def chart(results: dict[Task, dict]) -> Figure:
             for name, colour in COLOURS.items():
                 curves = runs[name, lr := best_lr(task, runs, name)]
                 x, y = curves[..., column].mean(0), curves[..., 2]
-                axes.plot(x, y.mean(0), color=colour, label=f'{name}, lr {lr:g}')
+                axes.plot(
+                    x,
+                    y.mean(0),
+                    '--' if name == LONGER else '-',
+                    color=colour,
+                    label=f'{name}, lr {lr:g}',
+                )
                 axes.plot(x, y.T, 'o', markersize=3, color=colour)
             axes.set_xlabel(label)
             axes.spines[['top', 'right']].set_visible(False)

@@ -68,6 +68,17 @@ def test_a_held_matrix_neither_moves_nor_gathers_momentum():
     assert not torch.equal(held, start)
 
 
+def test_a_bad_update_leaves_no_trace():
+    models = ToyNet(), ToyNet()
+    for model, has_bad_one in zip(models, (False, True)):
+        wrapper = build(model, 'MAR', MUON, dict(skip_bad_updates=True))
+        update(model, wrapper, 2)
+        if has_bad_one:
+            wrapper.update_params(model(torch.ones(1, 4), torch.tensor(torch.inf))['loss'])
+        update(model, wrapper, 2)
+    assert_same_weights(*models)
+
+
 def test_a_step_inside_autocast_keeps_its_precision():
     models = ToyNet(), ToyNet()
     for model, enabled in zip(models, (False, True)):

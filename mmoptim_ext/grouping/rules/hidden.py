@@ -125,8 +125,9 @@ def _outputs(layers: list[_Layer]) -> list[_Layer]:
     for layer, after in zip(layers, [*layers[1:], *layers[-1:]]):
         is_fused = layer.gives % layer.takes == 0  # queries, keys and values in one, say
         is_flattened = layer.tensor.ndim > after.tensor.ndim and after.takes % layer.gives == 0
-        is_named = words(layer.tensor.name.rpartition('.')[0].rpartition('.')[2]) & _OUTPUT_WORDS
-        is_named = is_named and not after.takes == layer.gives != layer.takes  # a head's first half
+        said = words(layer.tensor.name.rpartition('.')[0].rpartition('.')[2])
+        feeds_next = after.takes == layer.gives != layer.takes  # the first half of a head
+        is_named = bool(said & _OUTPUT_WORDS) and not feeds_next
         is_used = layer.gives in taken or is_fused or is_flattened
         if not layer.block and (is_named or not is_used):
             found.append(layer)
