@@ -3,7 +3,7 @@
     scripts/benchmark.sh --chart docs/images/optimizer_step.png
 
 That script fetches timm, for its Lamb; without it that column is left out. The full run takes
-about 17 minutes on 2 cores, and 9 GB of memory.
+about 10 minutes on 2 cores, and 9 GB of memory.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from mmengine.logging import MMLogger
-from step import measure, overhead, report
+from step import measure, report
 from step.models import MODELS, Stack
 
 TENFOLD = 'deep x 10'
@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument('--models', nargs='+', choices=MODELS, default=list(MODELS))
     parser.add_argument('--seconds', type=float, default=40, help='spent on the steps of a model')
     parser.add_argument('--device', choices=['cpu', 'cuda'], default='cpu')
+    parser.add_argument('--layer-decay', action='store_true', help='give each block its own lr')
     parser.add_argument('--no-costs', action='store_true', help='skip build time and memory')
     parser.add_argument('--chart', type=Path, help='where to save the chart')
     args = parser.parse_args()
@@ -64,11 +65,10 @@ def main() -> None:
 
     results = {}
     for name in args.models:
-        for case, layer_decay in ((name, False), (f'{name}, layer decay', True)):
-            print(f'Timing {case}', file=sys.stderr)
-            results[case] = in_new_process(
-                measure.time_all, name, layer_decay, args.seconds, device=args.device
-            )
+        print(f'Timing {name}', file=sys.stderr)
+        results[name] = in_new_process(
+            measure.time_all, name, args.layer_decay, args.seconds, device=args.device
+        )
 
     on_cpu = args.device == 'cpu'
     machine = f'{torch.get_num_threads()} CPU threads' if on_cpu else torch.cuda.get_device_name()
@@ -77,10 +77,6 @@ def main() -> None:
     sys.stdout.flush()
     if args.chart:
         report.draw(results, args.chart, caption)
-    if on_cpu and 'deep' in args.models:
-        variants = in_new_process(overhead.time_variants, 'deep', args.seconds / 4)
-        rows = ([name, report.milliseconds(timing)] for name, timing in variants.items())
-        print(report.table('Overhead on the deep stack', ['AdamW step', 'ms'], rows))
     if on_cpu and not args.no_costs:
         print(cost_table(args.models, args.seconds / 5))
 

@@ -1,4 +1,9 @@
-"""A step for Adam, AdamW, SGD and Adagrad that fuses the tensors which fit a kernel."""
+"""A step for Adam, AdamW, SGD and Adagrad that fuses the tensors which fit a kernel.
+
+Flat weights and gradients would be faster still on many small tensors. But that takes over the
+model's memory: `.to()`, `zero_grad` and DDP's buckets would undo it, and no tensor could go without
+a gradient. Copying them into one flat tensor at each step costs more than it saves.
+"""
 
 import functools
 import inspect
