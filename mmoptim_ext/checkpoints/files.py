@@ -83,11 +83,14 @@ def list_checkpoints(
     return sorted(saved, key=lambda path: (path.stat().st_mtime, step_of(path)), reverse=True)
 
 
-def _saved_at(path: Path) -> float:
-    """Return when a checkpoint says that it was written. Format 1 does not say."""
-    if (checkpoint := peek(str(path))) is not None:
-        return checkpoint.get(KEY, {}).get('saved_at', 0)
-    return path.stat().st_mtime  # it is damaged, or a folder
+def _saved_at(path: Path, is_first: bool) -> float:
+    """Return when a checkpoint says that it was written.
+
+    Of those that do not say, the first in the list has its file's date, and the others come last.
+    """
+    checkpoint = peek(str(path))
+    date = path.stat().st_mtime if is_first or checkpoint is None else 0
+    return (checkpoint or {}).get(KEY, {}).get('saved_at', date)
 
 
 def find_resumable(
@@ -101,7 +104,7 @@ def find_resumable(
     if '://' in (pointed := _pointer(Path(work_dir))):
         return pointed
     candidates = list_checkpoints(work_dir, out_dir, filename_tmpl)
-    for path in sorted(candidates, key=lambda path: -_saved_at(path)):
+    for path in sorted(candidates, key=lambda path: -_saved_at(path, path == candidates[0])):
         try:
             verify(str(path))
             return str(path)

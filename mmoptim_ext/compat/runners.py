@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mmengine.runner import FlexibleRunner, Runner
+from mmengine.runner import BaseLoop, FlexibleRunner, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
 # The modules that have imported MMEngine's functions for checkpoint files by name.
@@ -48,6 +48,11 @@ def calling_runner() -> Runner | None:
             return runner if hasattr(runner, '_hooks') else None  # it may still be being built
         frame = frame.f_back
     return None
+
+
+def has_train_loop(runner: Runner) -> bool:
+    """`runner.train_loop` would build it, and the training data with it."""
+    return isinstance(runner._train_loop, BaseLoop)
 
 
 def is_about_to_load(runner: Runner) -> bool:

@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 from ..checkpoints.loaders import Loader
 from ..checkpoints.version import read_record
 from ..checks import ConfigError, flag, number
-from ..compat.runners import is_about_to_load, is_about_to_resume
+from ..compat.runners import has_train_loop, is_about_to_load, is_about_to_resume
 from ..grouping.rules.yolo import check_bias_warmup
 from ..logs import warn
 from ..registry import namesakes, register
@@ -98,7 +98,7 @@ class SafeResumeHook(Hook):
         for message in namesakes(runner.cfg):
             warn(message)
         self.loader.install()
-        if isinstance(runner.optim_wrapper, BaseOptimWrapper):  # only training builds it
+        if has_train_loop(runner) and isinstance(runner.optim_wrapper, BaseOptimWrapper):
             self._handover.introduce(runner)
             # No hook is told of an exception, and all must be undone after one too.
             loop = runner.train_loop

@@ -20,6 +20,7 @@ class DataPosition(RunPart):
     """Follows the passes over the training data, under either loop."""
 
     name = 'data'
+    priority = 'LOWEST'  # nothing comes between its before_train_epoch and the loop's own reading
     passes: Passes
 
     def __init__(self, shields_workers: bool) -> None:
@@ -36,7 +37,8 @@ class DataPosition(RunPart):
             stack.enter_context(Passes(validation, shields_workers=True).attached())
         self.is_epochs = isinstance(loop, EpochBasedTrainLoop)
         self.is_following = isinstance(loader, DataLoader) and (
-            self.is_epochs or (isinstance(loop, IterBasedTrainLoop) and self._take_over(runner))
+            self.is_epochs
+            or (isinstance(loop, IterBasedTrainLoop) and self._take_over(runner, stack))
         )
         if self.is_following:
             data.drop_workers(loader)
@@ -44,7 +46,7 @@ class DataPosition(RunPart):
             stack.enter_context(self.passes.attached())
             stack.enter_context(self._index_shift)
 
-    def _take_over(self, runner: Runner) -> bool:
+    def _take_over(self, runner: Runner, stack: ExitStack) -> bool:
         """The iteration loop has opened a pass before any hook could see it. Start that again."""
         loop, loader = runner.train_loop, runner.train_dataloader
         if not data.has_stock_iterator(loop):
@@ -56,11 +58,15 @@ class DataPosition(RunPart):
         if early is not None:
             self._first = Pass(draws_seed=False, seed=data.base_seed(early))
         loop.dataloader_iterator = _Batches(self._endless(loader), runner)
+        # Dropping ours ends the workers at once. The garbage collector takes seconds for each.
+        unopened = itertools.chain.from_iterable(itertools.repeat(loader))
+        stack.callback(setattr, loop, 'dataloader_iterator', unopened)
         return True
 
     def _endless(self, loader: DataLoader) -> Iterator:
         while True:
             samplers.set_epoch(loader, self.pass_count)
+            self.passes.is_expected = True
             yield from loader
             if not self.passes.current.batches:
                 raise RuntimeError('The training data have no batch.')
@@ -87,7 +93,8 @@ class DataPosition(RunPart):
                     'the loop or the loader is not a stock one, so the epoch starts over'
                 )
             return
-        self.passes.choose_next = lambda: self._first
+        if self.run.loaded or not self.is_epochs:
+            self.passes.choose_next = lambda: self._first
         if self.run.loaded is None:
             return
         self._find_place(runner, self.passes.loader, self.run.loaded.record.get('version') == 1)
@@ -98,6 +105,12 @@ class DataPosition(RunPart):
             loop, shift = runner.train_loop, self._first.batches
             run_iter = functools.partial(_shifted, loop.run_iter, shift)
             self._index_shift.enter_context(replaced(loop, 'run_iter', run_iter))
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        if self.is_following and self.is_epochs:
+            self.passes.is_expected = True
+        elif self.is_following and runner.iter:
+            runner.model.eval()  # see _Batches
 
     def after_train_epoch(self, runner: Runner) -> None:
         self._index_shift.close()
@@ -120,10 +133,10 @@ class DataPosition(RunPart):
                 self.run.inexact(f'the loader has changed ({", ".join(changes)})')
             elif loader.persistent_workers and (self.is_epochs or self.pass_count):
                 self.run.inexact('the random state of persistent workers was not saved')
-        if self.run.is_mid_epoch and not self.passes.can_skip:
-            self._first.replays, self._first.workers = True, {}
-            if loader.persistent_workers or not loader.num_workers:
-                self.run.inexact('batches are read again, so random draws in the data may differ')
+        if not self.passes.can_skip:
+            self._first.replays = self.run.is_mid_epoch
+            if loader.persistent_workers or (self._first.replays and not loader.num_workers):
+                self.run.inexact('this loader cannot skip, so random draws in the data may differ')
 
     def _count_batches(self, runner: Runner, loader: DataLoader) -> int:
         """Work the place in the present pass out from the iteration."""
@@ -157,12 +170,13 @@ def _shifted(run_iter: Callable, shift: int, idx: int, *args: Any, **kwargs: Any
 
 
 class _Batches:
-    """Takes the place of the iteration loop's iterator, and ignores the loop's own skipping."""
+    """Takes the place of the iteration loop's iterator, and ignores the loop's own skipping.
+
+    Not every loop skips. But each calls `model.train()` before a real batch, and not before that.
+    """
 
     def __init__(self, batches: Iterator, runner: Runner) -> None:
         self.batches, self.model, self.to_ignore = batches, runner.model, runner.iter
-        if runner.iter:  # the loop calls train() before each real batch, and not while it skips
-            self.model.eval()
 
     def __iter__(self) -> Iterator:
         return self

@@ -56,9 +56,10 @@ class Passes:
     """Sits in a loader while `attached`. It is also the batch sampler that the loader reads.
 
     Attributes:
-        current: The pass that was opened last.
+        current: The training loop's pass. Hooks may open others.
         can_skip: Can batches be passed over by their indices alone?
-        choose_next: If set, it returns the next pass, in place of a new one.
+        is_expected: The next pass to be opened is the training loop's.
+        choose_next: If set, it returns the loop's next pass, in place of a new one.
     """
 
     def __init__(self, loader: DataLoader, shields_workers: bool) -> None:
@@ -67,7 +68,8 @@ class Passes:
             loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset)
         )
         self.can_skip = is_indexed and type(loader).__iter__ is DataLoader.__iter__
-        self.current = Pass()
+        self.current = self._latest = Pass()
+        self.is_expected = False
         self.choose_next: Callable[[], Pass] | None = None
         self._skip = self._padding = 0
 
@@ -87,15 +89,16 @@ class Passes:
         yield from itertools.chain(padding, batches)
 
     def _open(self, start: Callable[[], Iterator]) -> Iterator:
-        choose, self.choose_next = self.choose_next, None
-        if choose is not None:
-            self.current = choose()
+        if self.is_expected and self.choose_next is not None:
+            now, self.choose_next = self.choose_next(), None
             data.drop_workers(self.loader)
         elif data.keeps_workers(self.loader):
-            self.current = self.current.on_same_workers()
+            now = self._latest.on_same_workers()
         else:
-            self.current = Pass()
-        now = self.current
+            now = Pass()
+            data.drop_workers(self.loader)
+        self.current = now if self.is_expected else self.current
+        self._latest, self.is_expected = now, False
         with random_state.preserved() if now.batches else contextlib.nullcontext():
             if now.random is not None:
                 random_state.restore(now.random)
@@ -110,9 +113,10 @@ class Passes:
             self._padding = now.batches % loader.num_workers if loader.num_workers else 1
         trainer = os.getpid() if self.shields_workers else None
         init = InitWorker(loader.worker_init_fn, now.seed, dict(now.workers), trainer)
+        collate = Collate(loader.collate_fn) if self.can_skip else loader.collate_fn
         generator = loader.generator if now.draws_seed else torch.Generator()
         with (
-            replaced(loader, 'collate_fn', Collate(loader.collate_fn)),
+            replaced(loader, 'collate_fn', collate),
             replaced(loader, 'worker_init_fn', init),
             replaced(loader, 'generator', generator),
             signals_held(self.shields_workers),

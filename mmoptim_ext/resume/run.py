@@ -66,6 +66,7 @@ class Run(Hook):
         is_mid_epoch: The iteration loop's one epoch lasts to the end of the run.
         repeats_epoch_start: The run resumes in mid-epoch, and has not trained yet.
         is_validated: Has a validation followed the last iteration?
+        metrics: Its results, until all hooks have seen them.
     """
 
     priority = 84  # just before the parts
@@ -75,6 +76,7 @@ class Run(Hook):
         self.loaded: Loaded | None = loaded
         self.is_mid_epoch = self.is_validated = self.repeats_epoch_start = False
         self._is_counted = False  # has the loop counted the last iteration, and its epoch?
+        self.metrics: dict[str, Any] = {}
         self._gathered: list | None = None
 
     @contextlib.contextmanager
@@ -127,9 +129,10 @@ class Run(Hook):
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         self._gathered = None
+        self.is_validated = self._is_counted = self.repeats_epoch_start = False
 
     def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
-        self.is_validated = self._is_counted = self.repeats_epoch_start = False
+        self.is_validated = self._is_counted = False  # a hook may have validated meanwhile
         if saves_after(runner, epoch=False):
             self.gather()
 
@@ -143,7 +146,7 @@ class Run(Hook):
         self.gather()
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        self.is_validated = True
+        self.is_validated, self.metrics = True, metrics or {}
         self._note_values(runner)  # a missed validation comes before the epoch starts
 
     def after_train(self, runner: Runner) -> None:

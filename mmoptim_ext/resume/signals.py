@@ -44,6 +44,7 @@ class Signals(RunPart):
     def __init__(self, files: Files, listens: bool, minutes: float | None) -> None:
         self.files, self.listens, self.seconds = files, listens, 60 * (minutes or math.inf)
         self._received: dict[int, float] = {}  # when each signal came
+        self._pid = os.getpid()
         self._own_handlers: dict[int, Any] = {}  # the script's
 
     def attach(self, runner: Runner, stack: ExitStack) -> None:
@@ -53,7 +54,10 @@ class Signals(RunPart):
                 stack.callback(signal.signal, number, self._own_handlers[number] or signal.SIG_DFL)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self._received:
+        if os.getpid() != self._pid:  # a forked child, such as a pool's, must still be able to die
+            signal.signal(number, self._own_handlers[number] or signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif number == signal.SIGINT and number in self._received:
             # torchrun passes on the Ctrl-C that the terminal may have sent to this process too.
             is_echo = (
                 'TORCHELASTIC_RUN_ID' in os.environ
@@ -117,7 +121,7 @@ class Signals(RunPart):
     def before_val(self, runner: Runner) -> None:
         self._weights = magnitudes(runner)
         # Ranks may have unequal shares of the validation, and can agree only while all have some.
-        self._shared_batches = -_greatest(-len(runner.val_loop.dataloader))[0]
+        self._shared_batches = -_greatest(-len(getattr(runner.val_loop, 'dataloader', ())))[0]
 
     def after_val_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
         """Break off a validation, which may take longer than the cluster waits."""

@@ -3,6 +3,7 @@
 from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook
 from mmengine.runner import IterBasedTrainLoop, Runner
 
+from ..checkpoints.version import KEY
 from ..compat.runners import val_interval
 from ..schedulers.replay import waits_for_validation
 from .handover import controllers
@@ -40,6 +41,9 @@ class MissedValidation(RunPart):
         for hook, state in zip(self.early_stopping, self.saved.get('early_stopping', ())):
             vars(hook).update(state)
         run = self.run
+        if metrics := run.loaded and run.loaded.record.get('metrics'):
+            for hook in self.early_stopping:
+                hook.after_val_epoch(runner, metrics)
         if (
             not run.loaded
             or run.is_validated
@@ -57,6 +61,14 @@ class MissedValidation(RunPart):
             or any(map(_acts_on_metrics, runner.hooks))
         ):
             runner.val_loop.run()
+
+    def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
+        self.run.metrics = {}
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        """A new best score is saved before EarlyStoppingHook has seen it."""
+        watched = self.run.metrics.keys() & {hook.monitor for hook in self.early_stopping}
+        checkpoint[KEY]['metrics'] = {key: float(self.run.metrics[key]) for key in watched}
 
     def state_dict(self) -> dict:
         states = [{key: getattr(hook, key) for key in _PATIENCE} for hook in self.early_stopping]

@@ -41,6 +41,7 @@ class Controller:
         self._is_started = self._is_updating = self._is_counted = False
         self._schedulers: list[weakref.ref] = []
         self._knows_all_schedulers = False
+        self._unclaimed: dict[str, dict] = {}  # loaded states of parts that are not there yet
         self._on_wrapper: dict[str, Any] = {}  # what each override hides; None: the class's own
         self._on_optimizer: dict[str, Any] = {}
         self._handlers: dict[str, Callable] = {}
@@ -113,12 +114,16 @@ class Controller:
     # Parts and schedulers
 
     def add(self, part: _Part) -> _Part:
-        """Add a part, in place of any other of its name."""
+        """Add a part, in place of any other of its name. It may come after its state has loaded."""
+        if part.name in self.parts:
+            self.remove(self.parts[part.name])
         part.controller = self
         parts = self.parts | {part.name: part}
         names = sorted(parts, key=lambda name: ORDER.index(name if name in ORDER else '*'))
         self.parts = {name: parts[name] for name in names}
         part.on_attach()
+        if part.name in self._unclaimed:
+            part.load_state_dict(self._unclaimed.pop(part.name))
         self.restart()
         return part
 
@@ -243,6 +248,7 @@ class Controller:
     def _load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         saved, record = dict(state_dict), read_record(state_dict)
         saved.pop(KEY, None)
+        self._unclaimed = {k: v for k, v in record['parts'].items() if k not in self.parts}
         for name, part in self.parts.items():
             part.load_state_dict(record['parts'].get(name, {}))
             part.before_load(saved)

@@ -36,7 +36,7 @@ class Part:
     controller: 'Controller'
 
     def __init_subclass__(cls) -> None:
-        cls.name = getattr(cls, 'name', cls.__name__)
+        cls.name = vars(cls).get('name', cls.__name__)
 
     def on_attach(self) -> None:
         """The part has been added."""
@@ -67,7 +67,7 @@ class Part:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take what `state_dict` returned; it is empty if the saved run lacked this part."""
+        """Take what `state_dict` returned, or nothing if the saved run lacked this part."""
 
     def before_save(self, saved: dict[str, Any]) -> None:
         """Edit the optimizer's own state on its way out."""

@@ -248,7 +248,7 @@ def test_an_epoch_that_is_longer_than_its_loader_says(tmp_path):
 
 class ReadsAhead(torch.utils.data.DataLoader):
     def __iter__(self):
-        yield from list(super().__iter__())
+        yield from [dict(batch) for batch in super().__iter__()]
 
 
 def test_a_loader_with_an_iterator_of_its_own_is_read_again(tmp_path):
@@ -258,3 +258,44 @@ def test_a_loader_with_an_iterator_of_its_own_is_read_again(tmp_path):
         return runner.train()
 
     assert_same_weights(run('a'), run('b', tmp_path / 'a/iter_8.pth'))
+
+
+@HOOKS.register_module(force=True)
+class Meddles(Hook):
+    """Reads the training data for itself, as PreciseBN does, and sets the model's mode."""
+
+    priority = 'LOWEST'
+
+    def before_train_epoch(self, runner):
+        runner.model.train()
+        if runner.max_epochs > 1:
+            next(iter(runner.train_dataloader))
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.iter == 1:
+            next(iter(runner.train_dataloader))
+
+
+@pytest.mark.parametrize('loop', [{}, by_iteration(12) | dict(train_dataloader=loader())])
+def test_a_hook_may_read_the_training_data(tmp_path, loop):
+    assert_exact(tmp_path, ['iter_4'], **loop | every(4), custom_hooks=[SAFE, dict(type='Meddles')])
+
+
+@HOOKS.register_module(force=True)
+class Scores(Hook):
+    priority = 'HIGHEST'
+
+    def after_val_epoch(self, runner, metrics=None):
+        metrics['toy/loss'] = [5, 6, 1, 2, 3, 4][runner.epoch - 1]
+
+
+def test_early_stopping_sees_a_score_that_was_saved_as_the_best(tmp_path):
+    stopping = dict(type='EarlyStoppingHook', monitor='toy/loss', patience=2)
+    whole = assert_exact(
+        tmp_path,
+        ['epoch_3'],
+        custom_hooks=[SAFE, dict(type='Scores'), stopping],
+        train_cfg=dict(by_epoch=True, max_epochs=6),
+        **every(1, True, save_best='toy/loss') | VALIDATION,
+    )
+    assert whole.epoch == 5

@@ -172,3 +172,29 @@ def test_resume_beside_pretrained_weights_names_load_from(tmp_path):
     torch.save(dict(state_dict={}), tmp_path / 'pretrained.pth')
     with pytest.raises(ConfigError, match='load_from'):
         train(tmp_path, tmp_path / 'pretrained.pth')
+
+
+def test_one_hooks_deletions_do_not_reach_anothers_files(tmp_path):
+    archive = dict(type='CheckpointHook', interval=1, out_dir=str(tmp_path / 'archive'))
+    for count in (2, 4):
+        options = saving(max_keep_ckpts=1) | epochs(count)
+        train(tmp_path / 'run', resume=True, custom_hooks=[SAFE, archive], **options)
+    assert len(names(tmp_path / 'archive/run')) == 4
+
+
+def test_a_run_that_went_on_without_the_hook_is_resumed_where_it_got_to(tmp_path):
+    train(tmp_path, **epochs(1))
+    train(tmp_path, custom_hooks=[], **saving(interval=3), **epochs(3))
+    assert find_resumable(str(tmp_path)) == str(tmp_path / 'epoch_3.pth')
+
+
+@HOOKS.register_module(force=True)
+class SavesForItself(Hook):
+    def after_train_iter(self, runner, *args, **kwargs):
+        if runner.iter == 6:
+            runner.save_checkpoint(runner.work_dir, 'own.pth', by_epoch=False)
+
+
+def test_a_hooks_own_checkpoint_after_a_validation_has_its_iteration(tmp_path):
+    train(tmp_path, custom_hooks=[SAFE, dict(type='SavesForItself')], **VALIDATION, **epochs(2))
+    assert load_checkpoint(str(tmp_path / 'own.pth'))['meta']['iter'] == 7

@@ -1,9 +1,13 @@
 """Saving when told to stop. Every signal goes to this process, or to a job that it has started."""
 
+import multiprocessing
 import signal
+import time
 
 import pytest
 import soak
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 from processes import ROOT, run_ranks
 from toy_runs import (
     VALIDATION,
@@ -105,3 +109,21 @@ def test_one_signalled_rank_stops_all_three(tmp_path):
 @pytest.mark.parametrize('seed', [1, 2, 4])
 def test_stops_at_random_moments_change_nothing(tmp_path, seed):
     assert soak.trial(tmp_path, seed, stops=4).total() >= 2
+
+
+@HOOKS.register_module(force=True)
+class EndsAChild(Hook):
+    def after_train(self, runner):
+        context = multiprocessing.get_context('fork')
+        started = context.Event()
+        child = context.Process(target=lambda: (started.set(), time.sleep(20)))
+        child.start()
+        started.wait(20)
+        child.terminate()
+        child.join()
+        runner.child_status = child.exitcode
+
+
+def test_a_forked_child_can_still_be_ended(tmp_path):
+    runner = train(tmp_path, custom_hooks=[SAFE, dict(type='EndsAChild')])
+    assert runner.child_status == -signal.SIGTERM

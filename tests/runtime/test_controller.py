@@ -132,3 +132,15 @@ def test_an_optimizer_may_move_to_another_wrapper():
     update(model, first)
     assert clock.update == 2
     assert torch.equal(model.embed.weight, ToyNet().embed.weight)
+
+
+def test_a_part_that_is_added_after_loading_gets_its_state():
+    class OtherDiary(Diary):
+        pass
+
+    first, second = build(), build()
+    for part in (Diary(), OtherDiary()):
+        Controller.of(first).add(part).events = [1, 2]
+    second.load_state_dict(first.state_dict())
+    assert Controller.of(second).add(Diary()).loaded == dict(events=2)
+    assert Controller.of(second).add(OtherDiary()).loaded == dict(events=2)
