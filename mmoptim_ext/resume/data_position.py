@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..compat import data
 from ..compat.runners import replaced
+from ..grouping.tensors import unwrap
 from . import samplers
 from .passes import Pass, Passes, with_progress
 from .run import RunPart
@@ -91,6 +92,11 @@ class DataPosition(RunPart):
             ):
                 self.run.inexact(
                     'the loop or the loader is not a stock one, so the epoch starts over'
+                )
+            if self.run.loaded is not None and self.run.handover.keeps_saved_seed:
+                self.run.inexact(
+                    'the config has no seed, so the data may come in another order; '
+                    f'set randomness=dict(seed={runner.seed}) to keep it'
                 )
             return
         if self.run.loaded or not self.is_epochs:
@@ -176,7 +182,8 @@ class _Batches:
     """
 
     def __init__(self, batches: Iterator, runner: Runner) -> None:
-        self.batches, self.model, self.to_ignore = batches, runner.model, runner.iter
+        self.batches, self.to_ignore = batches, runner.iter
+        self.model = unwrap(runner.model)  # DeepSpeed's engine never sets its own `training`
 
     def __iter__(self) -> Iterator:
         return self

@@ -1,10 +1,14 @@
 """Reads and sets the epoch, the seed and the start of a loader's samplers."""
 
+import copy
 import inspect
 import itertools
+import pickle
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+
+from . import random_state
 
 
 def sampler_of(loader: DataLoader) -> Any:
@@ -30,10 +34,21 @@ def rewind(loader: DataLoader) -> bool:
     both = [item for item in (sampler, loader.batch_sampler) if item is not None]
     names = [inspect.signature(type(item)).parameters for item in both]
     if not all(hasattr(item, name) for item, own in zip(both, names) for name in own):
-        return False
+        return _starts_afresh(loader)
     for item, own in zip(both, names):
         type(item).__init__(item, **{name: getattr(item, name) for name in own})
     return True
+
+
+def _starts_afresh(loader: DataLoader) -> bool:
+    """Do two passes begin alike? Then there is nothing to rewind. This is tried on a copy."""
+    try:
+        batches = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
+    except TypeError:  # it holds a running generator
+        return False
+    with random_state.preserved():
+        first, second = (pickle.dumps([*itertools.islice(batches or (), 8)]) for _ in range(2))
+    return batches is not None and first == second
 
 
 def is_endless(loader: DataLoader) -> bool:

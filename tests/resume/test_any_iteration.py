@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from mmengine.hooks import Hook
-from mmengine.registry import DATA_SAMPLERS, DATASETS, HOOKS
+from mmengine.registry import DATA_SAMPLERS, DATASETS, HOOKS, MODEL_WRAPPERS
 from toy_runs import (
     VALIDATION,
     ToyData,
@@ -168,6 +168,57 @@ def test_an_iterable_data_set_is_read_again_with_a_progress_bar(tmp_path, overri
     data = loader(workers=1) | dict(dataset=dict(type='Stream'), sampler=None)
     assert_exact(tmp_path, ['iter_9'], **overrides | every(9) | dict(train_dataloader=data))
     assert 'Reading up to the checkpoint' in capsys.readouterr().out
+
+
+@DATA_SAMPLERS.register_module(force=True)
+class Forgetful:
+    """Cannot be built again, since it does not keep `dataset`."""
+
+    def __init__(self, dataset, seed, keeps):
+        self.seed, self.size, self.keeps = seed, len(dataset), keeps
+        self.source = random.Random(seed)
+        if keeps == 'generator':
+            self.stream = (self.source.randrange(self.size) for _ in itertools.count())
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        if self.keeps == 'generator':
+            return self.stream
+        source = self.source if self.keeps == 'source' else random.Random(self.seed)
+        return iter(source.sample(range(self.size), self.size))
+
+
+@pytest.mark.parametrize('keeps', ['nothing', 'source', 'generator'])
+def test_with_no_seed_any_sampler_is_exact_or_says_what_makes_it_so(tmp_path, keeps):
+    data = loader(workers=1) | dict(sampler=dict(type='Forgetful', keeps=keeps))
+    overrides = by_iteration(5, 2) | dict(train_dataloader=data, randomness=dict(seed=None))
+    whole = train(tmp_path, **overrides)
+    resumed = train(tmp_path / 'unseeded', tmp_path / 'iter_2.pth', **overrides)
+    if keeps != 'nothing':
+        assert f'set randomness=dict(seed={whole.seed})' in log_of(resumed)
+        overrides['randomness'] = dict(seed=whole.seed)
+        resumed = train(tmp_path / 'seeded', tmp_path / 'iter_2.pth', **overrides)
+    assert_same_weights(resumed, whole)
+    assert 'not exact' not in log_of(resumed)
+
+
+@MODEL_WRAPPERS.register_module(force=True)
+class Engine(torch.nn.Module):
+    """As DeepSpeed's, it passes the mode on and never sets its own."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.train, self.train_step = module, module.train, module.train_step
+
+
+def test_no_batch_is_lost_under_a_wrapper_that_is_always_training(tmp_path):
+    whole = train(tmp_path, **by_iteration(5, 2))
+    resumed = make_runner(tmp_path / 'resumed', tmp_path / 'iter_2.pth', **by_iteration(5, 2))
+    resumed.model = Engine(resumed.model)
+    resumed.train()
+    assert_same_weights(resumed.model.module, whole)
 
 
 @pytest.mark.parametrize('sampler', [INFINITE, loader()['sampler']])
