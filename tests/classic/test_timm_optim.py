@@ -1,7 +1,10 @@
 """Our groups under timm's schedulers and optimizers."""
 
+import re
+
 import pytest
 import torch
+from processes import ROOT
 from torch import nn
 
 from mmoptim_ext import GroupedOptimWrapperConstructor, param_groups
@@ -26,6 +29,14 @@ def test_its_schedulers_apply_each_factor_once(name, arguments, expected):
     for epoch, lr in enumerate(expected):
         assert [group['lr'] for group in optimizer.param_groups] == pytest.approx([lr, 10 * lr])
         schedule.step(epoch + 1)
+
+
+def test_the_manuals_example_gives_the_head_ten_times_the_lr():
+    page = (ROOT / 'docs/other_trainers.md').read_text()
+    names = dict(model=nn.ModuleDict(dict(body=nn.Linear(2, 2), head=nn.Linear(2, 2))))
+    exec(re.search(r'## timm.*?```py\n(.*?)```', page, re.DOTALL)[1], names)
+    names['schedule'].step(50)
+    assert [g['lr'] for g in names['optimizer'].param_groups] == pytest.approx([5e-4, 5e-3])
 
 
 def test_extra_options_reach_its_muon():
