@@ -11,8 +11,9 @@ import sys
 
 import pytest
 from mmengine.config import Config
-from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, Registry
+from mmengine.registry import HOOKS, OPTIM_WRAPPER_CONSTRUCTORS, PARAM_SCHEDULERS, Registry
 from processes import ROOT, child_env
+from toy_runs import build
 
 import mmoptim_ext
 from mmoptim_ext.registry import register
@@ -140,6 +141,30 @@ def test_docstring_examples():
     assert not any(result.failed for result in results)
 
 
+def build_configs(namespace):
+    """Build the parts of a config that a block of the manual has set."""
+    assert not [key for key in namespace if key.endswith(('_optim_wrapper', 'paramwise_cfg'))]
+    if wrapper := Config(dict(namespace.pop('optim_wrapper', {}))).to_dict():
+        # Building the constructor checks every key. A fragment takes its optimizer from a base.
+        name = wrapper.pop('constructor', 'GroupedOptimWrapperConstructor')
+        paramwise_cfg = wrapper.pop('paramwise_cfg', None)
+        if not any('optimizer' in v for v in wrapper.values() if isinstance(v, dict)):
+            wrapper.setdefault('optimizer', dict(type='SGD', lr=0.1, weight_decay=0.1))
+        OPTIM_WRAPPER_CONSTRUCTORS.get(name)(wrapper, paramwise_cfg)
+    schedulers = namespace.pop('param_scheduler', [])
+    wrapper = build(rules=[dict(match='head', group='head')])
+    built = [
+        PARAM_SCHEDULERS.build(
+            dict(end=100 if cfg.get('by_epoch', True) else 10_000) | cfg,
+            default_args=dict(optimizer=wrapper, epoch_length=100),
+        )
+        for cfg in (schedulers if isinstance(schedulers, list) else [schedulers])
+    ]
+    assert 'lr' in wrapper.get_lr(), built  # this is when overlaps are refused
+    for hook in namespace.pop('custom_hooks', []):
+        HOOKS.build(hook).after_run(None)
+
+
 @pytest.mark.parametrize('page', PAGES, ids=lambda page: page.name)
 def test_the_manuals_examples_run_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -147,11 +172,7 @@ def test_the_manuals_examples_run_and_its_links_lead_somewhere(page, tmp_path, m
     namespace = {'__name__': 'manual'}
     for block in re.findall(r'^```python\n(.*?)^```', text, re.DOTALL | re.MULTILINE):
         exec(block, namespace)
-        if 'optimizer' in (wrapper := namespace.pop('optim_wrapper', {})):
-            # Building the constructor checks every key.
-            wrapper = Config(dict(wrapper)).to_dict()
-            name = wrapper.pop('constructor', 'GroupedOptimWrapperConstructor')
-            OPTIM_WRAPPER_CONSTRUCTORS.get(name)(wrapper, wrapper.pop('paramwise_cfg', None))
+        build_configs(namespace)
     for target, anchor in re.findall(r'\]\((?!http)([^)#]*)#?([^)]*)\)', text):
         linked = page.parent / target if target else page
         assert linked.exists(), target

@@ -53,25 +53,27 @@ def test_a_shipped_config_keeps_its_values_under_our_constructor(path):
     ('recipe', 'path'),
     [
         (
-            'tsm',
+            'TSM',
             'mmaction/recognition/tsm/tsm_imagenet-pretrained-r50_8xb16-1x1x8-50e_kinetics400-rgb.py',
         ),
         (
-            'video_swin',
+            'Video Swin',
             'mmaction/recognition/swin/swin-tiny-p244-w877_in1k-pre_8xb8-amp-32x2x1-30e_kinetics400-rgb.py',
         ),
-        ('yolov6', 'mmyolo/yolov6/yolov6_m_syncbn_fast_8xb32-300e_coco.py'),
+        ('YOLOv6', 'mmyolo/yolov6/yolov6_m_syncbn_fast_8xb32-300e_coco.py'),
     ],
 )
 def test_a_recipe_in_the_manual_gives_the_packages_values(recipe, path):
     manual = {}
     page = (Path(__file__).parents[2] / 'docs/recipes.md').read_text()
-    exec('\n'.join(re.findall(r'^```python\n(.*?)^```', page, re.DOTALL | re.MULTILINE)), manual)
+    exec(
+        re.search(rf'^optim_wrapper = dict\(  # {recipe}.*?(?=^```)', page, re.S | re.M)[0], manual
+    )
     package, cfg = load(path)
-    manual[recipe]['paramwise_cfg']['strict'] = True
+    manual['optim_wrapper']['paramwise_cfg']['strict'] = True
     with in_scope(package):
         theirs = cfg.optim_wrapper
-        assert differences(build_model(cfg), theirs, {**theirs, **manual[recipe]}) == []
+        assert differences(build_model(cfg), theirs, {**theirs, **manual['optim_wrapper']}) == []
 
 
 @pytest.mark.parametrize(
