@@ -116,7 +116,7 @@ class DataPosition(RunPart):
         if self.is_following and self.is_epochs:
             self.passes.is_expected = True
         elif self.is_following and runner.iter:
-            runner.model.eval()  # see _Batches
+            unwrap(runner.model).training = False  # see _Batches
 
     def after_train_epoch(self, runner: Runner) -> None:
         self._index_shift.close()
