@@ -9,8 +9,9 @@ from typing import Any
 
 # YAML 1.1 wants a dot in a float, so it loads `1e-4` as a string.
 _SCIENTIFIC = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+')
-
 _DECIMAL = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?')
+# A run may well be named after its lr, as in `work_dir: '1e-4'`.
+_TEXT_KEY = re.compile(r'(.*_)?(dir|file|name|path|root)|load_from')
 
 
 class ConfigError(ValueError):
@@ -69,13 +70,19 @@ def walk(node: Any, path: str = '') -> Iterator[tuple[str, Any]]:
             yield from walk(child, f'{path}.{key}' if path else str(key))
 
 
-def read_numbers(value: Any) -> Any:
-    """Copy nested config data into plain containers, reading `'1e-4'` as a number."""
+def read_numbers(value: Any, key: str = '') -> Any:
+    """Copy nested config data into plain containers, reading `'1e-4'` as a number.
+
+    It stays text under a `key` that holds a name or a path.
+
+    >>> read_numbers({'eps': '1e-4', 'work_dir': '1e-4'})
+    {'eps': 0.0001, 'work_dir': '1e-4'}
+    """
     if isinstance(value, Mapping):
-        return {key: read_numbers(item) for key, item in value.items()}
+        return {name: read_numbers(item, str(name)) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(read_numbers(item) for item in value)
-    if isinstance(value, str) and _SCIENTIFIC.fullmatch(value):
+        return type(value)(read_numbers(item, key) for item in value)
+    if isinstance(value, str) and _SCIENTIFIC.fullmatch(value) and not _TEXT_KEY.fullmatch(key):
         return float(value)
     return value
 

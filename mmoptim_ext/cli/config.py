@@ -93,9 +93,9 @@ def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Conf
     cfg = _read(path)
     with as_config_errors():
         import_modules(cfg)
-        if path.endswith(('.yaml', '.yml')):  # here a quoted '1e-4' can only be a number
-            for key in {'optim_wrapper', 'param_scheduler'}.intersection(cfg):
-                cfg[key] = read_numbers(cfg[key])
+        if path.endswith(('.yaml', '.yml')):
+            for key in cfg:
+                cfg[key] = read_numbers(cfg[key], key)
         if cfg_options:
             _tuples_to_lists(cfg)
             cfg.merge_from_dict(dict(cfg_options))

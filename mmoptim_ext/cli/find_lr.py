@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import json
 import os
 import sys
@@ -82,10 +83,10 @@ def _output_to_stderr() -> Iterator[None]:
 
 
 def _sweep(
-    args: argparse.Namespace, name: str, present_lr: float, stack: contextlib.ExitStack
+    args: argparse.Namespace, cfg: Config, name: str, present_lr: float, stack: contextlib.ExitStack
 ) -> Curve:
     """Sweep one optimizer, in a new runner. `stack` keeps its process group for the next."""
-    cfg = runner_config(args)
+    cfg = copy.deepcopy(cfg)
     _keep_only_training(cfg, stack.enter_context(tempfile.TemporaryDirectory()))
     # Slightly off, so that no group with an absolute lr is merged with one that follows the base.
     built_lr = _wrappers(cfg)[name].optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
@@ -124,8 +125,9 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         check_format(args.plot)
     with _output_to_stderr(), contextlib.ExitStack() as stack:
-        present = _present_lrs(runner_config(args))
-        curves = {name: _sweep(args, name, lr, stack) for name, lr in present.items()}
+        cfg = runner_config(args)
+        present = _present_lrs(cfg)
+        curves = {name: _sweep(args, cfg, name, lr, stack) for name, lr in present.items()}
         if not is_main_process():
             return 0
     for name, curve in curves.items():

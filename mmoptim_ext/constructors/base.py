@@ -162,6 +162,8 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         author = f'{type(self).__name__}.add_params'
         adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
         unread = cfg.keys() - watched.read - {*STOCK_KEYS}  # it replaces those, as in MMEngine
+        if type(self).__init__ is not GroupedOptimWrapperConstructor.__init__:
+            unread &= {'rules'}  # its own __init__ may have read the others
         return _heed_strict(reconcile(adopted, plan, bypassed, unread, author), cfg)
 
     def add_params(

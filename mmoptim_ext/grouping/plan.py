@@ -12,6 +12,7 @@ from .effects import Context, Effect, Rule
 from .tensors import TensorInfo, hidden_shape
 
 _MOST_RULES_TIMES_TENSORS = 10**8
+_MOST_EFFECTS = 2 * 10**6
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,30 @@ def make_entry(tensor: TensorInfo, effects: Sequence[Effect], base: Base, frozen
     )
 
 
+def _apply(rules: Sequence[Rule], context: Context) -> None:
+    """Fill `context.effects`. The two limits refuse a config that would take minutes."""
+    too_many = f'Too many rules for {len(context.tensors):,} tensors'
+    if len(rules) * len(context.tensors) > _MOST_RULES_TIMES_TENSORS:
+        raise ConfigError(
+            f'{too_many}: rules times tensors may be {_MOST_RULES_TIMES_TENSORS:,} at most. '
+            'Write one Rule that looks each tensor up.'
+        )
+    total = 0
+    for rule in sorted(rules, key=lambda rule: rule.stage):
+        for tensor, effect in rule.effects(context):
+            if not isinstance(effect, Effect):
+                raise ConfigError(f'A rule must return an Effect or None, not {effect!r}.')
+            context.effects[tensor].append(effect)
+            total += 1
+        if total > _MOST_EFFECTS:
+            raise ConfigError(
+                f'{too_many}: summed over the rules, {_MOST_EFFECTS:,} tensors may be selected at '
+                'most. Merge the rules that select the same tensors.'
+            )
+    for check in context.last_checks:
+        check()
+
+
 def make_plan(model: nn.Module, rules: Sequence[Rule], base: Base) -> Plan:
     """Apply the rules to every tensor. The model is not changed."""
     context = Context(model)
@@ -173,18 +198,7 @@ def make_plan(model: nn.Module, rules: Sequence[Rule], base: Base) -> Plan:
         raise ConfigError(
             f'Nothing is left to train: {type(context.model).__name__} has no tensors.'
         )
-    if len(rules) * len(context.tensors) > _MOST_RULES_TIMES_TENSORS:
-        raise ConfigError(
-            f'Too many rules for {len(context.tensors):,} tensors: rules times tensors may be '
-            f'{_MOST_RULES_TIMES_TENSORS:,} at most. Write one Rule that looks each tensor up.'
-        )
-    for rule in sorted(rules, key=lambda rule: rule.stage):
-        for tensor, effect in rule.effects(context):
-            if not isinstance(effect, Effect):
-                raise ConfigError(f'A rule must return an Effect or None, not {effect!r}.')
-            context.effects[tensor].append(effect)
-    for check in context.last_checks:
-        check()
+    _apply(rules, context)
     entries = [
         make_entry(tensor, context.effects[tensor], base, context.is_frozen(tensor))
         for tensor in context.tensors

@@ -228,6 +228,13 @@ def test_the_printed_option_trains_at_the_suggestion(tmp_path, capsys):
     assert headline == f'Suggested lr: {SweepWitness.lrs[0]["weight"]:g} (the config has 0.01)'
 
 
+def test_an_unread_key_is_warned_of_once(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr('mmoptim_ext.cli.runners.warn', warnings.append)
+    assert main(['find-lr', two_optimizers(tmp_path), *SHORT, '--cfg-options', 'seed=1']) == 0
+    assert warnings == ['MMEngine does not read --cfg-options seed. Use randomness.seed.']
+
+
 def test_several_optimizers_are_swept_in_turn(tmp_path, capsys):
     assert main(['find-lr', two_optimizers(tmp_path), '--json', '--steps', '100']) == 0
     output = capsys.readouterr()

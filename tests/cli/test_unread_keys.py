@@ -91,6 +91,19 @@ def test_yaml_keeps_quoted_text_and_reads_bare_numbers(tmp_path):
     assert yaml.load('1e-4', yaml.Loader) == '1e-4'
 
 
+def test_yaml_reads_a_quoted_number_for_a_model_or_a_hook(tmp_path):
+    path = tmp_path / 'c.yaml'
+    path.write_text(
+        "model: {eps: '1e-6', name: 1e-6}\ntrain_cfg: {max_iters: '1e3'}\n"
+        "custom_hooks: [{momentum: '2e-4', out_dir: '2e-4'}]"
+    )
+    assert load_config(str(path)).to_dict() == dict(
+        model=dict(eps=1e-6, name=1e-6),
+        train_cfg=dict(max_iters=1000),
+        custom_hooks=[dict(momentum=2e-4, out_dir='2e-4')],
+    )
+
+
 @pytest.mark.parametrize(
     ('overrides', 'message'),
     [

@@ -2,6 +2,7 @@
 
 import pytest
 from grouping.grouping_toys import classifier
+from torch import nn
 
 from mmoptim_ext import DCNOptimWrapperConstructor, Effect, GroupedOptimWrapperConstructor, Rule
 
@@ -44,3 +45,18 @@ def test_a_key_that_the_override_reads_is_its_own_affair():
 
 def test_the_recipes_defaults_are_the_overrides_to_replace():
     assert warnings(dict(dcn_keywords='fc1'), base=DCNOptimWrapperConstructor) == []
+
+
+def test_a_key_that_a_subclass_reads_in_its_init_is_no_warning():
+    class ReadsEarly(GroupedOptimWrapperConstructor):
+        def __init__(self, optim_wrapper_cfg, paramwise_cfg):
+            super().__init__(optim_wrapper_cfg, paramwise_cfg)
+            self.spared = paramwise_cfg['no_decay_names']
+
+        def add_params(self, params, module):
+            for name, param in module.named_parameters():
+                params.append(dict(params=[param], weight_decay=0 if name in self.spared else 0.1))
+
+    cfg = dict(optimizer=dict(type='SGD', lr=1, weight_decay=0.1))
+    found = ReadsEarly(cfg, dict(no_decay_names=['bias'], strict=True)).plan(nn.Linear(2, 2))
+    assert [entry.weight_decay for entry in found.entries] == [0.1, 0]

@@ -206,6 +206,21 @@ def test_a_norm_that_mmengine_does_not_know_keeps_its_decay_with_a_warning():
     assert plan(model, optimizer=dict(type='SGD', lr=1), norm_decay_mult=0).warnings == []
 
 
+@pytest.mark.parametrize(
+    ('name', 'shape', 'factor', 'warns'),
+    [
+        ('RMSNorm2d', (1, 4, 1, 1), 0, True),
+        ('RMSNorm', (4,), '1.0', False),
+        ('NormHead', (4, 4), 0, False),
+        ('NormFreeBlock', (1,), 0, False),
+        ('ConvNorm', (4, 4, 3, 3), 0, False),
+    ],
+)
+def test_only_a_real_norm_with_the_wrong_decay_is_warned_of(name, shape, factor, warns):
+    found = plan(Box(a=box(name, weight=shape)), norm_decay_mult=factor, strict=False)
+    assert bool(found.warnings) == warns
+
+
 @pytest.mark.skipif(not hasattr(nn, 'RMSNorm'), reason='torch 2.4 added it')
 def test_torchs_rms_norm_is_such_a_norm():
     assert "module=['RMSNorm']" in refusal(Box(a=nn.RMSNorm(4)), norm_decay_mult=0)

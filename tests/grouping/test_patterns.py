@@ -60,6 +60,15 @@ def test_too_many_rules_are_refused(monkeypatch):
         plan(nn.Linear(2, 2), rules=[dict(lr_mult=1)] * 11)
 
 
+def test_too_many_selected_tensors_are_refused_before_the_later_rules_run(monkeypatch):
+    monkeypatch.setattr(plan_module, '_MOST_EFFECTS', 20)
+    broad = [dict(lr_mult=2)] * 10
+    assert values(nn.Linear(2, 2), 'lr', rules=broad) == dict(weight=1024, bias=1024)
+    later = [dict(match='bias', lr_mult=2), dict(match='absent', lr_mult=2)]
+    with pytest.raises(ConfigError, match='20 tensors may be selected'):
+        plan(nn.Linear(2, 2), rules=broad + later)
+
+
 def test_a_tensor_that_several_patterns_find_gets_the_effect_once():
     rules = [dict(match=['bias', 'b*'], regex=['b', 'i'], lr_mult=2)]
     assert values(nn.Linear(2, 2), 'lr', rules=rules) == dict(weight=1, bias=2)

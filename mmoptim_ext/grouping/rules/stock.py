@@ -11,6 +11,7 @@ from ...checks import ConfigError, flag, nearest, number, some
 from ..effects import Context, Effect, Rule, Source
 from ..plan import Plan
 from ..tensors import TensorInfo, class_names
+from .hidden import is_matrix
 from .selectors import spelling_hint
 
 _FACTORS = (
@@ -24,6 +25,8 @@ _FACTORS = (
 STOCK_KEYS = ('custom_keys', 'bypass_duplicate', *_FACTORS)
 _VALUES = ('lr_mult', 'decay_mult', 'lr', 'weight_decay')
 _NORMS = {'_BatchNorm', '_InstanceNorm', 'GroupNorm', 'LayerNorm'}
+# RMSNorm and LayerNorm2d are norms; NormHead and NormFreeBlock are not.
+_NORM_NAME = re.compile(r'Norm(alization)?(\d[dD])?$')
 # In a custom_keys entry these would reach the group, where nothing reads them.
 _RULE_ONLY = ('freeze', 'freeze_until', 'options', 'extra_options', 'layer_decay_rate')
 
@@ -135,21 +138,33 @@ class StockRule(Rule):
             )
 
 
+def _is_unknown_norm(tensor: TensorInfo) -> bool:
+    """Tell whether a tensor is the gain or bias of a norm that MMEngine does not know."""
+    cls = type(tensor.module)
+    is_norm = bool(_NORM_NAME.search(cls.__name__)) and not is_matrix(tensor.shape)
+    return is_norm and not class_names(cls) & _NORMS
+
+
+def _decides_decay(effect: Effect) -> bool:
+    """An entry of `custom_keys` does, since it takes the place of `norm_decay_mult`."""
+    sets_decay = effect.decay_mult != 1 or effect.weight_decay is not None
+    return sets_decay or effect.source.key == 'custom_keys'
+
+
 def missed_norms(plan: Plan, cfg: Mapping[str, Any]) -> list[str]:
-    """Warn of norms that MMEngine's `norm_decay_mult` does not know, if no rule sees to them."""
-    missed = {
-        type(entry.tensor.module).__name__: None
+    """Warn of norms that `norm_decay_mult` does not reach, if nothing else sets their decay."""
+    factor = number('norm_decay_mult', cfg.get('norm_decay_mult', 1))
+    missed = dict.fromkeys(
+        type(entry.tensor.module).__name__
         for entry in plan.entries
         if entry.weight_decay
         and not entry.frozen
-        and re.search('Norm(alization)?(?![a-z])', type(entry.tensor.module).__name__)
-        and not class_names(type(entry.tensor.module)) & _NORMS
-        and all(e.decay_mult == 1 and e.weight_decay is None for e in entry.effects)
-        and all(e.source.key != 'custom_keys' for e in entry.effects)
-    }
-    if not missed or (factor := cfg.get('norm_decay_mult', 1)) == 1:
+        and _is_unknown_norm(entry.tensor)
+        and not any(map(_decides_decay, entry.effects))
+    )
+    if factor == 1 or not missed:
         return []
     return [
         f'norm_decay_mult does not cover {some(missed)}, as in MMEngine, so they keep the full '
-        f'decay. Add rules=[dict(module={list(missed)}, decay_mult={factor})].'
+        f'decay. Add rules=[dict(module={list(missed)}, decay_mult={factor:g})].'
     ]
