@@ -62,12 +62,12 @@ def printable(text: str, keep: str = '') -> str:
     return ''.join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
-def walk(node: Any, path: str = '') -> Iterator[tuple[str, Any]]:
+def walk_nested(node: Any, path: str = '') -> Iterator[tuple[str, Any]]:
     """Yield all of some nested config data, each with its key as `--cfg-options` spells it."""
     yield path, node
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from walk(child, f'{path}.{key}' if path else str(key))
+            yield from walk_nested(child, f'{path}.{key}' if path else str(key))
 
 
 def read_numbers(value: Any, key: str = '') -> Any:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from mmengine.config import Config
 from mmengine.registry import Registry
 
-from .checks import ConfigError, unknown, walk
+from .checks import ConfigError, unknown, walk_nested
 
 __all__ = ['CURVES', 'LAYER_MAPS', 'PARAM_RULES']
 
@@ -53,20 +53,27 @@ def register(registry: Registry) -> Callable[[_Class], _Class]:
     return decorate
 
 
-def full_name(cls: Any) -> str:
+def class_name(kind: str | type) -> str:
+    """Return the bare name of a config's `type`, which may be a class or have a scope."""
+    return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
+
+
+def full_name(cls: type) -> str:
     """Return the name by which a config gets this class and no namesake."""
-    is_ours = cls is OURS.get(cls.__name__, (None, None))[1]
+    is_ours = cls.__name__ in OURS and cls is OURS[cls.__name__][1]
     return f'{"mmoptim_ext" if is_ours else cls.__module__}.{cls.__name__}'
 
 
 def namesakes(cfg: Config) -> list[str]:
     """Say which of our names in a config stand for another class, under the current scope."""
-    nodes = [node for _, node in walk(cfg.to_dict()) if isinstance(node, Mapping)]
-    keys = 'type', 'constructor', 'optimizer_type'
-    used = [(node.get(key), node.get('_scope_')) for node in nodes for key in keys]
+    if len(cfg):
+        nodes = [node for _, node in walk_nested(cfg.to_dict()) if isinstance(node, Mapping)]
+        keys = 'type', 'constructor', 'optimizer_type'
+        used = [(node.get(key), node.get('_scope_')) for node in nodes for key in keys]
+    else:  # a Runner that was built from arguments has an empty config, and may use any name
+        used = [(name, None) for name in OURS]
     found = {}
-    # A Runner that was built from arguments has an empty config, and may use any name.
-    for name, scope in used if len(cfg) else [(name, None) for name in OURS]:
+    for name, scope in used:
         if isinstance(name, str) and name in OURS:
             registry, ours = OURS[name]
             if (other := find(registry, name, scope)) is not ours:
@@ -108,7 +115,7 @@ def build(registry: Registry, cfg: Any) -> Any:
             raise ConfigError(f'Cannot build a {registry.name} from {cfg!r}.')
         return target
     parameters = inspect.signature(target).parameters
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        for key in arguments.keys() - parameters.keys():
-            raise unknown(f'{target.__name__} argument', key, parameters)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if not takes_any and (stray := [key for key in arguments if key not in parameters]):
+        raise unknown(f'{target.__name__} argument', stray[0], parameters)
     return target(**arguments)

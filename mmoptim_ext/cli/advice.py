@@ -3,7 +3,7 @@
 from mmengine.hooks import Hook
 from mmengine.runner import IterBasedTrainLoop, Runner
 
-from ..checks import walk
+from ..checks import walk_nested
 from ..compat.schedulers import ParamScheduler
 from ..explain.scheduler_checks import scheduler_warnings
 from ..logs import warn
@@ -11,7 +11,8 @@ from ..logs import warn
 
 class SchedulerAdviceHook(Hook):
     def before_train(self, runner: Runner) -> None:
-        schedulers = [s for _, s in walk(runner.param_schedulers) if isinstance(s, ParamScheduler)]
+        nodes = walk_nested(runner.param_schedulers)
+        schedulers = [node for _, node in nodes if isinstance(node, ParamScheduler)]
         has_epochs = not isinstance(runner.train_loop, IterBasedTrainLoop)
         for message in dict.fromkeys(scheduler_warnings(schedulers, has_epochs)):
             warn(message)

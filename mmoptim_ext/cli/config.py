@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from mmengine.config import Config, DictAction
+from mmengine.config import Config, ConfigDict, DictAction
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 
 from ..checks import ConfigError, nearest, read_numbers, suggest, unknown
@@ -32,6 +32,17 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _why_unreadable(error: Exception) -> str:
+    if isinstance(error, SyntaxError) and error.lineno:
+        return f'line {error.lineno}: {error.msg}: {(error.text or "").strip()}'
+    if isinstance(error, json.JSONDecodeError | yaml.YAMLError):
+        return ' '.join(str(error).split())
+    lines = [f for f in traceback.extract_tb(error.__traceback__) if f.name == '<module>']
+    if lines and not isinstance(error, ImportError):
+        return f'{lines[-1].filename}:{lines[-1].lineno}: {type(error).__name__}: {error}'
+    return describe(error)
+
+
 def _read(path: str) -> Config:
     file = Path(path).expanduser()
     if not file.is_file():
@@ -46,18 +57,10 @@ def _read(path: str) -> Config:
     except UnicodeDecodeError:
         raise ConfigError(f'Cannot read {path}: it or a base is not saved as UTF-8.') from None
     except Exception as error:
-        lines = [f for f in traceback.extract_tb(error.__traceback__) if f.name == '<module>']
-        reason = describe(error)
-        if isinstance(error, SyntaxError) and error.lineno:
-            reason = f'line {error.lineno}: {error.msg}: {(error.text or "").strip()}'
-        elif isinstance(error, json.JSONDecodeError | yaml.YAMLError):
-            reason = ' '.join(str(error).split())
-        elif lines and not isinstance(error, ImportError):
-            reason = f'{lines[-1].filename}:{lines[-1].lineno}: {type(error).__name__}: {error}'
-        raise ConfigError(f'Cannot read {path}: {reason}') from error
+        raise ConfigError(f'Cannot read {path}: {_why_unreadable(error)}') from error
 
 
-def _tuples_to_lists(node: Any) -> None:
+def _tuples_to_lists(node: Config | dict) -> None:
     """--cfg-options can index a list of dicts, but not a tuple of them."""
     for key, value in list(node.items()):
         if isinstance(value, tuple) and value and all(isinstance(v, dict) for v in value):
@@ -73,7 +76,7 @@ def _is_constructor(name: Any) -> bool:
     return nearest(name, names_in(OPTIM_WRAPPERS) | constructors) in constructors
 
 
-def _spell_constructor(wrapper: Any) -> None:
+def _normalize_constructor(wrapper: ConfigDict) -> None:
     """Accept `type='MAR...'` and `constructor=dict(type='MAR...')` beside MMEngine's spelling."""
     # dict's own methods leave lazy imports lazy; a config that holds a class cannot be dumped.
     if isinstance(wrapper.get('constructor'), Mapping):
@@ -84,8 +87,8 @@ def _spell_constructor(wrapper: Any) -> None:
         wrapper.update(arguments.pop('optim_wrapper_cfg', {}), **arguments)
     if _is_constructor(wrapper.get('type')):
         wrapper['constructor'] = dict.pop(wrapper, 'type')
-    for key in wrapper if 'optimizer' not in wrapper else ():
-        if nearest(key, ['optimizer'], cutoff=0.8):
+    for key in wrapper:
+        if 'optimizer' not in wrapper and nearest(key, ['optimizer'], cutoff=0.8):
             raise unknown('optim_wrapper key', key, ['optimizer'])
 
 
@@ -101,7 +104,7 @@ def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Conf
             cfg.merge_from_dict(dict(cfg_options))
         check_keys(cfg)
         if isinstance(cfg.get('optim_wrapper'), Mapping):
-            _spell_constructor(cfg.optim_wrapper)
+            _normalize_constructor(cfg.optim_wrapper)
     if 'model' not in cfg:
         raise ConfigError(f"{path} has no 'model'.")
     return cfg

@@ -5,16 +5,16 @@ import contextlib
 import io
 import json
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..checks import ConfigError, count, printable
+from ..checks import count, printable
 from .config import add_config_arguments, load_config
 from .keys import unread_keys
 from .mistakes import as_config_errors
+from .output import ignoring_broken_pipe, reserving_stdout, writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,38 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Drop what models and constructors print or log: often several lines for each tensor."""
-    sys.stdout.flush()
-    saved, level = os.dup(1), logging.root.manager.disable
-    os.dup2(2, 1)  # for extensions and child processes, which know nothing of sys.stdout
+    level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        with reserving_stdout(io.StringIO()), warnings.catch_warnings():
             warnings.simplefilter('ignore')
             yield
     finally:
         logging.disable(level)
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise ConfigError(f'Cannot write {path}: {error.strerror}.') from None
-
-
-@contextlib.contextmanager
-def _reader_may_leave() -> Iterator[None]:
-    """`| head` is no error. Python flushes again as it exits, so the rest must go somewhere."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def run(args: argparse.Namespace) -> int:
@@ -98,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
             with writing(args.html):
                 args.html.write_text(page.render(explanation, figure), encoding='utf-8')
 
-    with _reader_may_leave():
+    with ignoring_broken_pipe():
         if args.json:
             data = records.as_json(explanation, chosen)
             if args.diff:

@@ -1,13 +1,12 @@
-"""`mmoptim find-lr`."""
+"""`mmoptim find-lr`: suggests an lr, from a short run in which it rises."""
 
 import argparse
 import contextlib
 import copy
 import json
-import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from ..checks import ConfigError, count, number
 from ..find_lr.suggestion import Curve, suggest_lr
 from ..find_lr.sweep import Sweep
 from .config import add_config_arguments
-from .explain import writing
+from .output import reserving_stdout, writing
 from .runners import open_runner, resume_arguments, runner_config
 
 
@@ -68,20 +67,6 @@ def _keep_only_training(cfg: Config, work_dir: str) -> None:
     cfg.randomness = {**randomness, 'seed': randomness.get('seed') or 0}  # the same answer twice
 
 
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """Keep standard output for the answer. MMEngine, models and gloo all print there."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
 def _sweep(
     args: argparse.Namespace, cfg: Config, name: str, present_lr: float, stack: contextlib.ExitStack
 ) -> Curve:
@@ -124,7 +109,7 @@ def run(args: argparse.Namespace) -> int:
     count('--steps', args.steps, at_least=10)
     if args.plot:
         check_format(args.plot)
-    with _output_to_stderr(), contextlib.ExitStack() as stack:
+    with reserving_stdout(sys.stderr), contextlib.ExitStack() as stack:
         cfg = runner_config(args)
         present = _present_lrs(cfg)
         curves = {name: _sweep(args, cfg, name, lr, stack) for name, lr in present.items()}

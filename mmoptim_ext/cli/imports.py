@@ -18,6 +18,7 @@ _imported: dict[tuple[Registry, str], type] = {}
 
 
 def _note_namesake(scope: Registry, name: str, cls: type) -> bool:
+    """Tell whether `cls` is another class under one of our names, and record it if so."""
     if name not in OURS or cls is OURS[name][1] or scope not in family(OURS[name][0]):
         return False
     _imported[scope, name] = cls
@@ -30,6 +31,7 @@ def allowing_namesakes() -> contextlib.AbstractContextManager[None]:
 
 
 def _give_names_to(package: str) -> None:
+    """Register the package's class for each name that both it and another package have."""
     for (scope, name), cls in _imported.items():
         root, ours = OURS[name]
         if package == cls.__module__.partition('.')[0]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from mmengine.config import Config
 
-from ..checks import ConfigError, is_quoted_number, nearest, walk
+from ..checks import ConfigError, is_quoted_number, nearest, walk_nested
 from ..compat.config_files import is_lazy_import
 
 # What runners read. A config may hold any other variable, so only a near miss is a mistake.
@@ -59,7 +59,7 @@ def check_keys(cfg: Config) -> None:
                 f'Nothing reads the config key {key!r}. Did you mean {meant!r}? If it is a '
                 'variable of your own, give it a name that is less alike.'
             )
-    for path, value in walk(cfg.to_dict()):
+    for path, value in walk_nested(cfg.to_dict()):
         if is_quoted_number(value) and _COUNT.fullmatch(path):
             raise ConfigError(f'{path} must be a number, not the text {value!r}. Drop the quotes.')
         if path in ('work_dir', 'load_from') and value and isinstance(value, int | float):
@@ -70,8 +70,10 @@ def _is_variable(key: str, text: str, data: dict) -> bool:
     """Tell whether the config uses `key` after it last sets it, or holds its value elsewhere."""
     code = re.sub('#.*', '', text)
     mentions = re.findall(rf'^{key}\s*=|(?<![\w/\'"]){key}\b(?!\s*[=:])', code, re.MULTILINE)
-    held = (repr(value) for _, value in walk([data.get(name) for name in _READ_KEYS]))
-    return mentions[-1:] == [key] or (data[key] is not True and repr(data[key]) in held)
+    if mentions and mentions[-1] == key:  # a use; an assignment also has the `=`
+        return True
+    held = (repr(value) for _, value in walk_nested([data.get(name) for name in _READ_KEYS]))
+    return data[key] is not True and repr(data[key]) in held
 
 
 def unread_keys(cfg: Config, paths: Collection[str] = ()) -> Iterator[str]:
@@ -80,7 +82,8 @@ def unread_keys(cfg: Config, paths: Collection[str] = ()) -> Iterator[str]:
         key, dot, rest = path.partition('.')
         if key not in _READ_KEYS:
             use = SPELLINGS.get(key, 'the key that it is copied to, if it is a variable')
-            use += (dot + rest) * use.endswith(f'.{key}')
+            if use.endswith(f'.{key}'):  # `optimizer.lr` becomes `optim_wrapper.optimizer.lr`
+                use += dot + rest
             yield f'MMEngine does not read --cfg-options {path}. Use {use}.'
     data, overridden = cfg.to_dict(), {path.partition('.')[0] for path in paths}
     for key, use in SPELLINGS.items():

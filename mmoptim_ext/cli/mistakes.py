@@ -24,6 +24,7 @@ def _bad_argument(error: BaseException) -> str | None:
     """Name the key that the class being built does not take, or that is a number in quotes."""
     found = _UNEXPECTED.search(str(error))
     met_text = isinstance(error, TypeError) and re.search(r'\bstr\b', str(error))
+    # MMEngine's builders keep the class and its arguments in these local variables.
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         local = frame.f_locals
         callee = found and frame.f_globals.get(found[1])
@@ -49,8 +50,9 @@ def _is_mistake(error: Exception) -> bool:
     since = itertools.takewhile(lambda name: 'mmengine.registry' not in name, reversed(modules))
     others = [name for name in since if name.partition('.')[0] not in sys.stdlib_module_names]
     line = traceback.extract_tb(error.__traceback__)[-1].line or ''
-    failed = isinstance(error, MemoryError | RuntimeError) and not line.startswith('raise')
-    return not failed and all(map(_READER.match, others))
+    # With no `raise` on its line, such an error comes from compiled code: out of memory, say.
+    is_crash = isinstance(error, MemoryError | RuntimeError) and not line.startswith('raise')
+    return not is_crash and all(map(_READER.match, others))
 
 
 def describe(error: BaseException) -> str:

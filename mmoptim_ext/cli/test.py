@@ -26,19 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(flag, dest=flag, nargs='?', const=True, help=argparse.SUPPRESS)
 
 
-def _not_served(cfg: Config, reason: str) -> ConfigError:
+def _unsupported(cfg: Config, reason: str) -> ConfigError:
     package = cfg.get('default_scope') or 'PACKAGE'
     return ConfigError(f"{reason}. Use the package's own tools/test.py, or `mim test {package}`.")
 
 
-def _augment(cfg: Config) -> None:
+def _use_tta(cfg: Config) -> None:
     if not (cfg.get('tta_model') and cfg.get('tta_pipeline')):
-        raise _not_served(cfg, '--tta needs tta_model and tta_pipeline in the config')
+        raise _unsupported(cfg, '--tta needs tta_model and tta_pipeline in the config')
     dataset = cfg.test_dataloader.dataset
     while 'dataset' in dataset:
         dataset = dataset.dataset
     if 'datasets' in dataset:
-        raise _not_served(cfg, '--tta cannot choose among several data sets')
+        raise _unsupported(cfg, '--tta cannot choose among several data sets')
     dataset.pipeline = cfg.tta_pipeline
     cfg.tta_model.module = cfg.model
     cfg.model = cfg.tta_model
@@ -50,7 +50,7 @@ def _draw_into(cfg: Config, folder: str) -> None:
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope')):
         takes = inspect.signature(lookup(HOOKS, hook['type'])).parameters.keys() if hook else set()
     if not (switches := takes & {'draw', 'enable'}):
-        raise _not_served(cfg, '--show-dir needs a default_hooks.visualization to switch on')
+        raise _unsupported(cfg, '--show-dir needs a default_hooks.visualization to switch on')
     folders = takes & {'test_out_dir', 'out_dir'}
     hook.update(dict.fromkeys(switches, True), **dict.fromkeys(folders, folder))
     if not folders:
@@ -59,14 +59,15 @@ def _draw_into(cfg: Config, folder: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cfg = runner_config(args)
-    for flag in filter(vars(args).get, _PACKAGE_FLAGS):
-        raise _not_served(cfg, f'MMEngine alone cannot serve {flag}')
+    for flag in _PACKAGE_FLAGS:
+        if getattr(args, flag):
+            raise _unsupported(cfg, f'MMEngine alone cannot serve {flag}')
     if not cfg.get('test_dataloader'):
         raise ConfigError(f"{args.config} has no 'test_dataloader', which testing needs.")
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
-        raise _not_served(cfg, '--out writes only a .pkl or .pickle file')
+        raise _unsupported(cfg, '--out writes only a .pkl or .pickle file')
     if args.tta:
-        _augment(cfg)
+        _use_tta(cfg)
     if args.show_dir:
         _draw_into(cfg, args.show_dir)
     cfg.load_from, cfg.resume = args.checkpoint, False

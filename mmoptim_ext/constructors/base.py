@@ -56,9 +56,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
     _whole_model: nn.Module | None = None
 
     def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
-        for key, value in dict(
-            optim_wrapper=optim_wrapper_cfg, paramwise_cfg=paramwise_cfg
-        ).items():
+        for key, value in (('optim_wrapper', optim_wrapper_cfg), ('paramwise_cfg', paramwise_cfg)):
             if not isinstance(value, dict | None):
                 raise TypeError(f'{key} must be a dict, not {value!r}.')
         self._members = self._member_constructors(optim_wrapper_cfg, paramwise_cfg)
@@ -144,7 +142,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         if not self._has_own_add_params:
             plan.warnings += missed_norms(plan, paramwise.cfg)
         plan.warnings = list(dict.fromkeys([*paramwise.warnings, *plan.warnings]))
-        return _heed_strict(plan, paramwise.cfg)
+        return _raise_if_strict(plan, paramwise.cfg)
 
     def plan(self, model: nn.Module) -> Plan:
         """Say what each tensor would get, and why. The model is not changed."""
@@ -153,18 +151,20 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             return plan
         self._planned = {id(entry.tensor.param): entry for entry in plan.entries}
         groups: list[dict] = []
-        cfg, self.paramwise_cfg = self.paramwise_cfg, (watched := WatchedKeys(self.paramwise_cfg))
+        cfg = self.paramwise_cfg
+        self.paramwise_cfg = watched = WatchedKeys(cfg)
         try:
             self.add_params(groups, unwrap(model))
         finally:
-            bypassed, self.paramwise_cfg = self._planned, cfg
+            self.paramwise_cfg = cfg
+            bypassed = self._planned  # the base method removes each tensor that it is called for
             del self._planned
         author = f'{type(self).__name__}.add_params'
         adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
         unread = cfg.keys() - watched.read - {*STOCK_KEYS}  # it replaces those, as in MMEngine
         if type(self).__init__ is not GroupedOptimWrapperConstructor.__init__:
             unread &= {'rules'}  # its own __init__ may have read the others
-        return _heed_strict(reconcile(adopted, plan, bypassed, unread, author), cfg)
+        return _raise_if_strict(reconcile(adopted, plan, bypassed, unread, author), cfg)
 
     def add_params(
         self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None
@@ -175,12 +175,12 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         """
         if not hasattr(self, '_planned'):  # called directly, so `module` is the whole model
             entries = self._plan_by_rules(module).entries
-            params.extend(_lone_group(entry) for entry in entries if not entry.frozen)
+            params.extend(_own_group(entry) for entry in entries if not entry.frozen)
             return
         for param in module.parameters(recurse=False):
             entry = self._planned.pop(id(param), None)  # a tied tensor is added once
             if entry is not None and not entry.frozen:
-                params.append(_lone_group(entry))
+                params.append(_own_group(entry))
         is_dcn = is_mmcv_dcn(module)
         for name, child in children(module):
             self.add_params(params, child, prefix=join(prefix, name), is_dcn_module=is_dcn)
@@ -240,13 +240,13 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         return wrapper
 
 
-def _heed_strict(plan: Plan, paramwise_cfg: Mapping[str, Any]) -> Plan:
+def _raise_if_strict(plan: Plan, paramwise_cfg: Mapping[str, Any]) -> Plan:
     if paramwise_cfg.get('strict') and plan.warnings:
         raise ConfigError('With strict=True these are errors: ' + ' '.join(plan.warnings))
     return plan
 
 
-def _lone_group(entry: Entry) -> dict[str, Any]:
+def _own_group(entry: Entry) -> dict[str, Any]:
     # No factors: they would be stale once a subclass has changed the values.
     settings = {k: v for k, v in entry.settings().items() if not k.endswith('_scale')}
     return {'params': [entry.tensor.param], **copy.deepcopy(settings)}

@@ -10,7 +10,6 @@ from ..checks import ConfigError, count
 from ..grouping.effects import Rule
 from ..grouping.paramwise import Paramwise
 from ..grouping.plan import Plan
-from ..grouping.rules.layer_decay import LayerDecayRule
 from ..grouping.rules.no_decay import FlatOrBias, GainOrBias, ModelDeclared, NameContains
 from ..grouping.rules.yolo import WeightsOnly, biases_third
 from ..registry import register
@@ -43,7 +42,7 @@ class LayerDecayOptimWrapperConstructor(GroupedOptimWrapperConstructor):
         return [FlatOrBias(), ModelDeclared()]
 
     def _check_paramwise(self, paramwise: Paramwise) -> None:
-        if not any(isinstance(rule, LayerDecayRule) for rule in paramwise.rules):
+        if not paramwise.has_layer_decay:
             raise ConfigError(
                 f'{type(self).__name__} needs a rate, as in '
                 'paramwise_cfg=dict(layer_decay_rate=0.75).'
@@ -91,15 +90,14 @@ class YOLOOptimWrapperConstructor(GroupedOptimWrapperConstructor):
         self.paramwise_cfg = dict(self.paramwise_cfg)
         base = self.paramwise_cfg.pop('base_total_batch_size', None)
         base = count('base_total_batch_size', 64 if base is None else base, at_least=1)
-        per_gpu = (
-            self.optimizer_cfg.pop('batch_size_per_gpu', None)
-            if isinstance(self.optimizer_cfg, dict)
-            else None
-        )
+        per_gpu = None
+        if isinstance(self.optimizer_cfg, dict):  # the base class refuses anything else
+            per_gpu = self.optimizer_cfg.pop('batch_size_per_gpu', None)
         super()._validate_cfg()
         if per_gpu is not None and self.base_wd:
             batch = count('batch_size_per_gpu', per_gpu, at_least=1) * get_world_size()
-            self.base_wd *= batch * max(1, round(base / batch)) / base
+            accumulation = max(1, round(base / batch))
+            self.base_wd *= batch * accumulation / base
 
     def default_rules(self) -> list[Rule]:
         return [WeightsOnly()]

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.config import Config, ConfigDict
+from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS, DefaultScope
 from torch import nn
 
-from ..checks import ConfigError, some, walk
+from ..checks import ConfigError, some, walk_nested
 from ..compat.wrappers import accumulation
 from ..constructors.base import GroupedOptimWrapperConstructor
-from ..grouping.adopt import plan_from_groups
+from ..grouping.adopt import WatchedKeys, plan_from_groups
 from ..grouping.effects import Effect
 from ..grouping.plan import Base, Plan, make_entry
 from ..grouping.rules.yolo import check_bias_warmup
@@ -21,11 +22,12 @@ from ..grouping.tensors import TensorInfo, list_tensors
 from ..registry import OURS, full_name, lookup, namesakes
 from ..runtime.wrappers import named_wrappers, real_groups
 from . import schedule
-from .explanation import Explanation, Part
+from .explanation import Explanation, Member
 from .fold import fold
-from .foreign import WatchedKeys, add_reasons
-from .meta import wants_weights, without_weights
-from .stand_ins import for_cpu
+from .for_cpu import for_cpu
+from .foreign import add_reasons
+from .meta import may_need_weights, without_weights
+from .scheduling_hooks import hook_cfgs
 
 _TABLE_OR_TOKEN = re.compile(
     r'pos(ition|itional)?_emb|rel(ative)?_pos|class_embedding|(cls|mask|dist|reg|register)_token'
@@ -39,7 +41,9 @@ def _build_model(cfg: Config) -> nn.Module:
     return MODELS.build(model_cfg)
 
 
-def _read_part(name: str, wrapper: Any, tensors: list[TensorInfo], author: str) -> Part:
+def _read_member(
+    name: str, wrapper: BaseOptimWrapper, tensors: list[TensorInfo], author: str
+) -> Member:
     optimizer = wrapper.optimizer
     if isinstance(getattr(wrapper, 'plan', None), Plan):
         # A member of an OptimWrapperDict knows its tensors by the child's names.
@@ -54,7 +58,7 @@ def _read_part(name: str, wrapper: Any, tensors: list[TensorInfo], author: str) 
         base = Base(defaults.get('lr'), defaults.get('weight_decay'), defaults)
         plan = plan_from_groups(tensors, real_groups(wrapper), base, author)
         plan.entries = [entry for entry in plan.entries if not entry.frozen]
-    return Part(
+    return Member(
         name=name,
         plan=plan,
         optimizer=type(optimizer).__name__,
@@ -64,28 +68,29 @@ def _read_part(name: str, wrapper: Any, tensors: list[TensorInfo], author: str) 
     )
 
 
-def _add_the_rest(parts: list[Part], tensors: list[TensorInfo], author: str) -> list[str]:
+def _add_untrained(members: list[Member], tensors: list[TensorInfo], author: str) -> list[str]:
     """Mark all that will not train as frozen, whether or not an optimizer holds it."""
-    planned = {entry.tensor for part in parts for entry in part.plan.entries}
+    planned = {entry.tensor for member in members for entry in member.plan.entries}
     rest = [tensor for tensor in tensors if tensor not in planned]
     forgotten = [tensor.name for tensor in rest if tensor.param.requires_grad]
     left_out = Effect(reason=f'left out by {author}', freeze=True)
-    last = parts[-1].plan
-    last.entries += [
-        make_entry(t, [left_out] * t.param.requires_grad, last.base, frozen=True) for t in rest
-    ]
+    last = members[-1].plan
+    for tensor in rest:
+        effects = [left_out] if tensor.param.requires_grad else []
+        last.entries.append(make_entry(tensor, effects, last.base, frozen=True))
     order = {tensor: index for index, tensor in enumerate(tensors)}
-    for part in parts:
-        part.plan.entries.sort(key=lambda entry: order.get(entry.tensor, len(order)))
-        for entry in part.plan.entries:
+    for member in members:
+        member.plan.entries.sort(key=lambda entry: order.get(entry.tensor, len(order)))
+        for entry in member.plan.entries:
             entry.frozen |= not entry.tensor.param.requires_grad
     # With several optimizers, leaving out an EMA copy is usual.
-    if forgotten and len(parts) == 1:
+    if forgotten and len(members) == 1:
         return [f'{author} leaves {some(forgotten)} out of the optimizer: they will not train.']
     return []
 
 
-def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Part], list[str]]:
+def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Member], list[str]]:
+    """Run the config's constructor. Return its full name, its optimizers, and warnings."""
     model = without_weights(lambda: _build_model(cfg)) if on_meta else _build_model(cfg)
     wrapper_cfg = for_cpu(copy.deepcopy(cfg.optim_wrapper))
     cls = lookup(
@@ -107,26 +112,27 @@ def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Part], list[str]]:
         for tensor, flag in zip(tensors, flags):
             tensor.param.requires_grad_(flag)
 
-    def build_again(changes: Mapping[str, Any]) -> Any:
+    def build_again(changes: Mapping[str, Any]) -> BaseOptimWrapper:
         changed = ConfigDict({**paramwise_cfg, **changes})
         arguments = dict(optim_wrapper_cfg=wrapper_cfg, paramwise_cfg=changed)
         return cls(**copy.deepcopy(arguments))(model)
 
-    parts = [_read_part(name, wrapper, tensors, author) for name, wrapper in wrappers.items()]
-    warnings = [message for part in parts for message in part.plan.warnings]
-    hooks = [*(cfg.get('default_hooks') or {}).values(), *(cfg.get('custom_hooks') or ())]
-    warnings += [m for w in wrappers.values() for m in check_bias_warmup(hooks, model, w)]
-    adopted = [part for part in parts if not hasattr(wrappers[part.name], 'plan')]
+    members = [_read_member(name, wrapper, tensors, author) for name, wrapper in wrappers.items()]
+    warnings = [message for member in members for message in member.plan.warnings]
+    for wrapper in wrappers.values():
+        warnings += check_bias_warmup(hook_cfgs(cfg), model, wrapper)
+    adopted = [member for member in members if not hasattr(wrappers[member.name], 'plan')]
     if adopted:
         keys = WatchedKeys({}) if is_ours else watched
         warnings += add_reasons(adopted, model, keys, build_again, author)
     model.train()  # many backbones act on `frozen_stages` only now
-    return full_name(cls), parts, warnings + _add_the_rest(parts, tensors, author)
+    return full_name(cls), members, warnings + _add_untrained(members, tensors, author)
 
 
 def _pin_names(cfg: Config) -> None:
-    """The schedule is run later, when the other config of a diff may have brought a namesake."""
-    for _, node in walk([cfg.get(k) for k in ('param_scheduler', 'default_hooks', 'custom_hooks')]):
+    """Replace our names by classes now: the other config of a diff may register others later."""
+    keys = 'param_scheduler', 'default_hooks', 'custom_hooks'
+    for _, node in walk_nested([cfg.get(key) for key in keys]):
         if isinstance(node, dict) and (name := node.get('type')) in OURS:
             node['type'] = lookup(OURS[name][0], name)
 
@@ -138,14 +144,14 @@ def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Expla
     notes = []
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope', 'mmengine')):
         try:
-            author, parts, warnings = _read(cfg, on_meta=True)
+            author, members, warnings = _read(cfg, on_meta=True)
         except Exception as error:
-            if not wants_weights(error):
+            if not may_need_weights(error):
                 raise
-            author, parts, warnings = _read(cfg, on_meta=False)
+            author, members, warnings = _read(cfg, on_meta=False)
             notes.append('The model does not build on the meta device, so it was given weights.')
-        explanation = Explanation(path, cfg, author, parts, iters_per_epoch, warnings, notes)
-        explanation.warnings += [*schedule.faults(explanation), *namesakes(cfg)]
+        explanation = Explanation(path, cfg, author, members, iters_per_epoch, warnings, notes)
+        explanation.warnings += [*schedule.check(explanation), *namesakes(cfg)]
         _pin_names(cfg)
     if base_size := explanation.auto_scale_lr:
         notes.append(

@@ -8,9 +8,17 @@ from typing import Any
 import numpy as np
 
 from ..checks import some
+from ..registry import class_name
 from . import schedule
-from .explanation import Explanation, Part, plain
-from .run import ASSUMED_NOTE, accumulation, left_out, measure_run, recipe
+from .explanation import Explanation, Member, plain
+from .run import (
+    ASSUMED_NOTE,
+    accumulation,
+    measure_run,
+    names_not_simulated,
+    not_simulated,
+    schedule_settings,
+)
 
 # One formula, worked out in another order, differs in its last digits.
 _TOLERANCE = 1e-9
@@ -48,36 +56,35 @@ def _without_defaults(cfg: Any) -> Any:
     return {k: _without_defaults(v) for k, v in cfg.items() if v != _DEFAULTS.get(k)}
 
 
-def _shared_settings(explanation: Explanation, part: Part) -> dict[str, Any]:
+def _shared_settings(explanation: Explanation, member: Member) -> dict[str, Any]:
     """Return what decides the updates of all of an optimizer's tensors, beside their groups."""
     cfg = explanation.cfg.to_dict()
     wrapper = cfg['optim_wrapper']
     if 'optimizer' not in wrapper:  # a constructor may number its keys, as in `generator_0`
-        keys = [k for k, v in wrapper.items() if isinstance(v, dict) and part.name.startswith(k)]
+        keys = [k for k, v in wrapper.items() if isinstance(v, dict) and member.name.startswith(k)]
         wrapper = wrapper[max(keys, key=len)] if keys else wrapper
-    kind = wrapper.get('type', 'OptimWrapper')
-    kind = getattr(kind, '__name__', kind).rpartition('.')[2]
+    kind = class_name(wrapper.get('type', 'OptimWrapper'))
     return _without_defaults(
         {
             **{key: value for key, value in wrapper.items() if key not in _GROUP_KEYS},
-            'optim_wrapper key': part.name or None,
+            'optim_wrapper key': member.name or None,
             'precision': _PRECISIONS.get(kind, kind),
-            'accumulative_counts': accumulation(explanation, part),
+            'accumulative_counts': accumulation(explanation, member),
             'auto_scale_lr': explanation.auto_scale_lr,
             'strategy': cfg.get('strategy'),
-            'schedulers not run': left_out(explanation, part) or None,
+            'schedulers not run': not_simulated(explanation, member) or None,
         }
     )
 
 
 def _settings(explanation: Explanation) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for part in explanation.parts:
-        shared = _shared_settings(explanation, part)
-        for entry in part.plan.entries:
+    for member in explanation.members:
+        shared = _shared_settings(explanation, member)
+        for entry in member.plan.entries:
             # A tensor in several optimizers has the later ones' settings under their names.
-            prefix = f'{part.name}.' if entry.name in found else ''
-            settings = part.settings(entry) | ({} if entry.frozen else shared)
+            prefix = f'{member.name}.' if entry.name in found else ''
+            settings = member.settings(entry) | ({} if entry.frozen else shared)
             own = found.setdefault(entry.name, {'present': True})
             own.update({prefix + key: plain(value) for key, value in settings.items()})
     return found
@@ -85,10 +92,10 @@ def _settings(explanation: Explanation) -> dict[str, dict[str, Any]]:
 
 def _changes(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     changes = {key: (a.get(key), b.get(key)) for key in a | b if not _same(a.get(key), b.get(key))}
-    for key in ('present', 'frozen'):  # either one says it all
+    for key in ('present', 'frozen'):  # if either differs, the other settings do not matter
         if key in changes:
             return {key: changes[key]}
-    if 'optimizer' in changes:  # and so all the options that only one of them has
+    if 'optimizer' in changes:  # leave out the options that only one of the two optimizers has
         return {key: pair for key, pair in changes.items() if key in a and key in b}
     return changes
 
@@ -96,8 +103,8 @@ def _changes(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]
 def _columns(explanation: Explanation) -> dict[str, tuple[schedule.Curves, int]]:
     return {
         entry.name: (curves, column)
-        for part, curves in zip(explanation.parts, schedule.simulate(explanation))
-        for column, group in enumerate(part.plan.groups())
+        for member, curves in zip(explanation.members, schedule.simulate(explanation))
+        for column, group in enumerate(member.plan.groups())
         for entry in group
         if curves is not None
     }
@@ -127,10 +134,9 @@ def _not_compared(first: Explanation, second: Explanation) -> list[str]:
         key for key in _OTHER_KEYS if plain(a.get(key) or None) != plain(b.get(key) or None)
     ]:
         found.append(f'Not compared, and spelt differently: {", ".join(keys)}.')
-    unrun = {c['type'] for e in (first, second) for p in e.parts for c in left_out(e, p)}
-    if unrun:
+    if names := names_not_simulated(first) | names_not_simulated(second):
         found.append(
-            f'Not compared: the values that {some(sorted(unrun))} will set. A hook that picks '
+            f'Not compared: the values that {some(sorted(names))} will set. A hook that picks '
             'groups by position may reach other tensors under another constructor.'
         )
     return found
@@ -145,9 +151,9 @@ def compare(first: Explanation, second: Explanation) -> list[Difference]:
     absent = {'present': False}
     changes = {name: _changes(a.get(name, absent), b.get(name, absent)) for name in a | b}
     first.notes += _not_compared(first, second)
-    if recipe(first) != recipe(second):
+    if schedule_settings(first) != schedule_settings(second):
         runs = [run for run in map(measure_run, (first, second)) if run]
-        length = max((run.epoch_length for run in runs), default=None)  # one clock for both
+        length = max((run.epoch_length for run in runs), default=None)  # the same for both
         if any(run.assumed for run in runs):
             first.notes.append(ASSUMED_NOTE)
         copies = [dataclasses.replace(e, iters_per_epoch=length, notes=[]) for e in (first, second)]

@@ -16,8 +16,8 @@ _NOT_SETTINGS = FACTOR_KEYS | LABEL_KEYS | KERNEL_KEYS | {'lr', 'weight_decay'}
 
 
 @dataclass
-class Part:
-    """One optimizer. `name` is its key in an OptimWrapperDict, or ''."""
+class Member:
+    """One optimizer. `name` is its key in an OptimWrapperDict, or '' if it is the only one."""
 
     name: str
     plan: Plan
@@ -56,7 +56,7 @@ class Explanation:
     path: str
     cfg: Config
     constructor: str
-    parts: list[Part]
+    members: list[Member]
     iters_per_epoch: int | None
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -67,9 +67,13 @@ class Explanation:
         scaling = self.cfg.get('auto_scale_lr') or {}
         return scaling.get('base_batch_size') if scaling.get('enable') else None
 
-    def tensors(self, pattern: str | None = None) -> list[tuple[Part, Entry]]:
+    def groups(self) -> list[tuple[Member, list[Entry]]]:
+        """Return the groups of all optimizers, in the order in which the views number them."""
+        return [(member, group) for member in self.members for group in member.plan.groups()]
+
+    def tensors(self, pattern: str | None = None) -> list[tuple[Member, Entry]]:
         """Return all tensors, or those that `pattern` matches as in a rule, else as text."""
-        found = [(part, entry) for part in self.parts for entry in part.plan.entries]
+        found = [(member, entry) for member in self.members for entry in member.plan.entries]
         if pattern is None:
             return found
         for test in (segment_pattern(pattern).search, lambda name: pattern in name):
@@ -77,6 +81,11 @@ class Explanation:
                 return chosen
         hint = suggest_name(pattern, [entry.tensor for _, entry in found])
         raise ConfigError(f'--why {pattern!r} matches no tensor.{hint}')
+
+
+def lr_of(entry: Entry) -> float:
+    """Return a tensor's lr as a float; 0 if the optimizer has none."""
+    return float(entry.lr or 0)
 
 
 def plain(value: Any) -> Any:

@@ -4,6 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ..grouping.tensors import common_parent
+
 
 def _choice(segments: list[str]) -> str:
     if len(segments) == 1:
@@ -29,7 +31,9 @@ def fold(names: Iterable[str]) -> list[str]:
         tails[head].append(tail)
     heads = defaultdict(list)
     for head, below in tails.items():
-        for pattern in [''] * ('' in below) + fold(filter(None, below)):
+        if '' in below:  # a name ends here
+            heads[''].append(head)
+        for pattern in fold(filter(None, below)):
             heads[pattern].append(head)
     return [f'{_choice(above)}.{tail}'.removesuffix('.') for tail, above in heads.items()]
 
@@ -40,12 +44,13 @@ def shared_prefix(names: Iterable[str]) -> str:
     >>> shared_prefix(['a.b1.w', 'a.b2.w'])
     'a.'
     """
-    columns = zip(*(name.split('.')[:-1] for name in names))
-    return ''.join(f'{c[0]}.' for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
+    parent = common_parent(names)
+    return f'{parent}.' if parent else ''
 
 
 def one_line(names: Iterable[str]) -> str:
-    """
+    """Fold the names, and join the patterns under their shared prefix.
+
     >>> one_line(['blocks.3.qkv.weight', 'blocks.3.mlp.fc1.weight', 'blocks.3.mlp.fc2.weight'])
     'blocks.3.{qkv.weight, mlp.{fc1,fc2}.weight}'
     """

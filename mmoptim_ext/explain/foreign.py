@@ -17,18 +17,22 @@ from ..grouping.paramwise import PARAMWISE_KEYS
 from ..grouping.plan import Base, Entry, make_entry
 from ..grouping.rules.stock import STOCK_KEYS, StockRule
 from ..runtime.wrappers import named_wrappers, real_groups
-from .explanation import Part
+from .explanation import Member
 
 #: Runs the constructor again, with some keys of its `paramwise_cfg` changed.
 Build = Callable[[Mapping[str, Any]], BaseOptimWrapper]
+#: For each key, the settings that change when its numbers do: a tensor's id and a group's key.
+Moved = dict[str | None, set[tuple[int, str]]]
 
 
 def _ignored(cfg: WatchedKeys, author: str) -> Iterator[str]:
     for key in [key for key in cfg.keys() if key not in cfg.read]:  # noqa: SIM118
-        if key in PARAMWISE_KEYS and key not in STOCK_KEYS:
+        if key in STOCK_KEYS:
+            hint = ''
+        elif key in PARAMWISE_KEYS:
             hint = " It works with constructor='GroupedOptimWrapperConstructor'."
         else:
-            hint = '' if key in STOCK_KEYS else suggest(key, [*STOCK_KEYS, *cfg.read])
+            hint = suggest(key, [*STOCK_KEYS, *cfg.read])
         if key != '_scope_':
             yield f'{author} ignores paramwise_cfg[{key!r}].{hint}'
 
@@ -38,6 +42,7 @@ def _agree(a: Any, b: Any) -> bool:
 
 
 def _nudged(value: Any) -> Any:
+    """Return the value with each of its numbers changed, a 0 too."""
     if isinstance(value, Mapping):
         return ConfigDict({key: _nudged(item) for key, item in value.items()})
     return value * 2 + 0.5 if type(value) in (int, float) else value
@@ -53,19 +58,22 @@ def _settings(wrappers: BaseOptimWrapper) -> dict[tuple[int, str], str]:
     }
 
 
-def _probe(cfg: Mapping[str, Any], build: Build) -> dict[str, set[tuple[int, str]]]:
-    """For each key, return the tensors' ids and settings that change when its numbers do."""
-    before, moved = _settings(build({})) if cfg else {}, {}
+def _probe(cfg: Mapping[str, Any], build: Build) -> Moved:
+    """Run the constructor once more for each key, with other numbers in it."""
+    if not cfg:
+        return {}
+    before = _settings(build({}))
+    moved: Moved = {}
     for key, value in cfg.items():
         after = {}
-        with contextlib.suppress(Exception):  # to refuse the new value is to heed the key
+        with contextlib.suppress(Exception):  # if it refuses the new value, it reads the key
             after = _settings(build({key: _nudged(value)}))
         moved[key] = {setting for setting in before if before[setting] != after.get(setting)}
     return moved
 
 
 def _reasons(
-    entry: Entry, stock: list[Effect], moved: dict, base: Base, author: str
+    entry: Entry, stock: list[Effect], moved: Moved, base: Base, author: str
 ) -> list[Effect]:
     """Credit a key with a value that it both moves and predicts, and the author with the rest."""
 
@@ -89,23 +97,23 @@ def _reasons(
 
 
 def add_reasons(
-    parts: list[Part], model: nn.Module, cfg: WatchedKeys, build: Build, author: str
+    members: list[Member], model: nn.Module, cfg: WatchedKeys, build: Build, author: str
 ) -> list[str]:
     """Replace the effects of adopted entries by what is known of their cause. Return warnings."""
     context = Context(model)
     by_param: dict[int, list[Effect]] = {}
     used = {key: value for key, value in dict.items(cfg) if key in cfg.read and value is not None}
     with contextlib.suppress(ConfigError):  # another project may give these keys another form
-        option_names = {name for part in parts for name in part.defaults}
+        option_names = {name for member in members for name in member.defaults}
         for tensor, effect in StockRule(used, option_names).effects(context):
             by_param.setdefault(id(tensor.param), []).append(effect)
     keys = {effect.source.key for effects in by_param.values() for effect in effects}
     moved = _probe({key: value for key, value in used.items() if key in keys}, build)
     matched: dict[Source, None] = {}
     credited: set[Source] = set()
-    for part in parts:
-        base = part.plan.base
-        for entry in part.plan.entries:
+    for member in members:
+        base = member.plan.base
+        for entry in member.plan.entries:
             stock = by_param.get(id(entry.tensor.param), [])
             entry.effects = _reasons(entry, stock, moved, base, author)
             for effect in stock:

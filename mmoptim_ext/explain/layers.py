@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from ..grouping.layers.names import layer_of
 from ..grouping.plan import Entry
+from ..grouping.tensors import join
+from .explanation import lr_of
 
 
 def _rates(entries: Sequence[Entry]) -> dict[str, set[float | None]]:
@@ -13,12 +15,12 @@ def _rates(entries: Sequence[Entry]) -> dict[str, set[float | None]]:
     found = defaultdict(set)
     for entry in entries:
         for path in _ancestors(entry.name):
-            found[path].add(None if entry.frozen else float(entry.lr or 0))
+            found[path].add(None if entry.frozen else lr_of(entry))
     return found
 
 
 def _ancestors(name: str) -> list[str]:
-    return list(itertools.accumulate(name.split('.'), '{}.{}'.format))
+    return list(itertools.accumulate(name.split('.'), join))
 
 
 def by_layer(entries: Sequence[Entry], room: int) -> dict[str, list[Entry]]:
@@ -31,7 +33,10 @@ def by_layer(entries: Sequence[Entry], room: int) -> dict[str, list[Entry]]:
     for entry in entries:
         if (block := layer_of(entry.name)) != (stage := layer_of(entry.name, whole_stages=True)):
             blocks[stage].add(frozenset(rates[block]))
-    labels = [layer_of(e.name, len(blocks[layer_of(e.name, True)]) < 2) for e in entries]
+    labels = []
+    for entry in entries:
+        stage = layer_of(entry.name, whole_stages=True)
+        labels.append(layer_of(entry.name) if len(blocks[stage]) > 1 else stage)
     if len(set(labels)) > room:
         labels = [next((a for a in _ancestors(x) if len(rates[a]) == 1), x) for x in labels]
     layers = defaultdict(list)

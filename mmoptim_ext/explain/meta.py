@@ -32,7 +32,7 @@ def without_weights(build: Callable[[], nn.Module]) -> nn.Module:
     return without_weights(build)  # the model has only now imported transformers
 
 
-def wants_weights(error: BaseException) -> bool:
-    """Tell whether real weights might cure an error. A typo is not worth allocating 7B for."""
+def may_need_weights(error: BaseException) -> bool:
+    """Tell whether real weights might cure an error. For a typo they would only fill memory."""
     from_torch = isinstance(error, RuntimeError) or 'meta' in str(error).lower()
-    return from_torch or (error.__cause__ is not None and wants_weights(error.__cause__))
+    return from_torch or (error.__cause__ is not None and may_need_weights(error.__cause__))

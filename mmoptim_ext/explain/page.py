@@ -8,11 +8,11 @@ from string import Template
 from matplotlib.figure import Figure
 
 from ..grouping.plan import Entry
-from ..grouping.summary import totals
-from .explanation import Explanation, Part
+from ..grouping.summary import elements, totals
+from .explanation import Explanation, Member
 from .fold import fold
 from .plot import as_svg
-from .words import elements, extras, figure, headline, rate
+from .words import extras, format_lr, format_value, headline
 
 
 def _tag(name: str, text: str, kind: str = '') -> str:
@@ -23,7 +23,9 @@ def _tag(name: str, text: str, kind: str = '') -> str:
 
 def _row(entries: list[Entry], names: list[str], index: str, size: str, why: list[str]) -> str:
     first = entries[0]
-    values = ('frozen', '') if first.frozen else (rate(first.lr), figure(first.weight_decay))
+    values = format_lr(first.lr), format_value(first.weight_decay)
+    if first.frozen:
+        values = 'frozen', ''
     cells = [
         _tag('td', '\n'.join(names), 'name'),
         *(_tag('td', text, 'number') for text in (index, *values, size, f'{elements(entries):,}')),
@@ -37,18 +39,18 @@ def _tensor_row(entry: Entry, index: str) -> str:
     return _row([entry], entry.tensor.names, index, shape, entry.reasons)
 
 
-def _group_row(part: Part, group: list[Entry], index: str) -> str:
+def _group_row(member: Member, group: list[Entry], index: str) -> str:
     names = fold(entry.name for entry in group)
-    return _row(group, names, index, f'{len(group):,}', [part.name, extras(part, group[0])])
+    return _row(group, names, index, f'{len(group):,}', [member.name, extras(member, group[0])])
 
 
 def render(explanation: Explanation, plots: Figure) -> str:
-    groups = [(part, group) for part in explanation.parts for group in part.plan.groups()]
+    groups = explanation.groups()
     index = {id(entry): str(i) for i, (_, group) in enumerate(groups) for entry in group}
     summary = [
-        _tag('p', f'{explanation.constructor}: {headline(part)}')
-        + _tag('p', totals(part.plan), 'dim')
-        for part in explanation.parts
+        _tag('p', f'{explanation.constructor}: {headline(member)}')
+        + _tag('p', totals(member.plan), 'dim')
+        for member in explanation.members
     ]
     remarks = [
         *(_tag('p', warning, 'warning') for warning in explanation.warnings),
@@ -61,6 +63,6 @@ def render(explanation: Explanation, plots: Figure) -> str:
         summary='\n'.join(summary + remarks),
         plots=base64.b64encode(as_svg(plots)).decode(),
         group_count=len(groups),
-        groups='\n'.join(_group_row(part, g, str(i)) for i, (part, g) in enumerate(groups)),
+        groups='\n'.join(_group_row(member, g, str(i)) for i, (member, g) in enumerate(groups)),
         tensors='\n'.join(_tensor_row(e, index.get(id(e), '')) for _, e in explanation.tensors()),
     )

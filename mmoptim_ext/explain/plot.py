@@ -3,22 +3,24 @@
 import io
 import math
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ..checks import printable, unknown
 from ..grouping.plan import Entry
-from .explanation import Explanation, Part
+from ..grouping.summary import counted
+from .explanation import Explanation, Member, lr_of
 from .fold import shared_prefix
 from .layers import by_layer
 from .run import ASSUMED_NOTE
 from .schedule import Curves
-from .words import counted
 
 _FORMATS = ('.png', '.pdf', '.svg')
 _MOST_IN_LEGEND = 6
@@ -46,10 +48,6 @@ def _literal(text: str) -> str:
     return printable(text).replace('$', r'\$')
 
 
-def _lr(entry: Entry) -> float:
-    return float(entry.lr or 0)
-
-
 def _colours(values: set[float], palette: str, lightest: float, darkest: float) -> dict[float, Any]:
     """The highest value is the darkest."""
     shades = np.linspace(darkest, lightest, len(values))
@@ -74,7 +72,7 @@ def _label(groups: list[list[Entry]], key: str) -> str:
 
 
 def _over_time(
-    axes: Any, curves: Curves, key: str, groups: list[list[Entry]], colours: list[Any]
+    axes: Axes, curves: Curves, key: str, groups: list[list[Entry]], colours: list[Any]
 ) -> None:
     run, values = curves.run, curves.of(key)
     x = curves.iterations / run.epoch_length if run.epochs else curves.iterations
@@ -100,9 +98,9 @@ def _short(label: str) -> str:
     return _literal(label if len(label) <= 24 else f'…{label[-23:]}')
 
 
-def _over_layers(axes: Any, part: Part, colours: dict[float, Any]) -> None:
-    layers = list(by_layer(part.plan.entries, _MOST_TICKS).items())
-    points = {(x, _lr(e)) for x, (_, es) in enumerate(layers) for e in es if not e.frozen}
+def _over_layers(axes: Axes, member: Member, colours: dict[float, Any]) -> None:
+    layers = list(by_layer(member.plan.entries, _MOST_TICKS).items())
+    points = {(x, lr_of(e)) for x, (_, es) in enumerate(layers) for e in es if not e.frozen}
     rates = [lr for _, lr in points]
     size = 26 if len(layers) < 40 else 12
     if points:
@@ -113,50 +111,51 @@ def _over_layers(axes: Any, part: Part, colours: dict[float, Any]) -> None:
     else:
         axes.set_ylim(0, max(rates, default=0) * 1.05 or 1)
     if frozen := [x for x, (_, es) in enumerate(layers) if all(e.frozen for e in es)]:
-        on_floor = dict(transform=axes.get_xaxis_transform(), clip_on=False, zorder=3)
-        axes.scatter(frozen, [0] * len(frozen), size, '0.4', 'x', label='frozen', **on_floor)
+        floor = axes.get_xaxis_transform()  # y = 0 is the bottom, on a log scale too
+        style: dict[str, Any] = dict(s=size, c='0.4', marker='x', clip_on=False, zorder=3)
+        axes.scatter(frozen, [0] * len(frozen), label='frozen', transform=floor, **style)
         axes.legend(loc='best', handletextpad=0.1)
     # Counted from the end, so that the head has its label.
     ticks = range(len(layers) - 1, -1, -math.ceil(len(layers) / _MOST_TICKS))
     labels = [layers[x][0].removeprefix('backbone.') for x in ticks]
     prefix = shared_prefix(labels)
-    axes.set_xticks(ticks, [_short(label.removeprefix(prefix)) for label in labels], fontsize=7.5)
-    mpl.artist.setp(axes.get_xticklabels(), rotation=55, ha='right', rotation_mode='anchor')
+    labels = [_short(label.removeprefix(prefix)) for label in labels]
+    axes.set_xticks(ticks, labels, fontsize=7.5, rotation=55, ha='right', rotation_mode='anchor')
     axes.set_xlim(-0.6, len(layers) - 0.4)
 
 
-def _row(row: Any, part: Part, curves: Curves | None) -> None:
-    groups = part.plan.groups()
-    colours = _colours({_lr(group[0]) for group in groups}, 'viridis', lightest=0.85, darkest=0.1)
+def _row(row: Sequence[Axes], member: Member, curves: Curves | None) -> None:
+    groups = member.plan.groups()
+    colours = _colours({lr_of(group[0]) for group in groups}, 'viridis', lightest=0.85, darkest=0.1)
     if curves is None:
         for axes in row[:2]:
             axes.text(0.5, 0.5, 'not drawn', ha='center', color='0.5')
             axes.set(xticks=[], yticks=[])
     else:
-        _over_time(row[0], curves, 'lr', groups, [colours[_lr(g[0])] for g in groups])
+        _over_time(row[0], curves, 'lr', groups, [colours[lr_of(g[0])] for g in groups])
         peaks = curves.weight_decay.max(axis=0)
         warm = _colours(set(peaks), 'copper', lightest=0.8, darkest=0.3)
         _over_time(row[1], curves, 'weight_decay', groups, [warm[peak] for peak in peaks])
-    _over_layers(row[2], part, colours)
+    _over_layers(row[2], member, colours)
     titles = 'Learning rate', 'Weight decay', 'Learning rate by layer'
     for axes, title, unit in zip(row, titles, ('lr', 'weight decay', 'lr before scheduling')):
-        axes.set_title(_literal(f'{title} ({part.name})' if part.name else title), pad=15)
+        axes.set_title(_literal(f'{title} ({member.name})' if member.name else title), pad=15)
         axes.set_ylabel(unit)
 
 
 def draw(explanation: Explanation, curves: list[Curves | None]) -> Figure:
     """A row for each optimizer. An lr has the same colour in the first panel and the last."""
-    parts = explanation.parts
+    members = explanation.members
     others = {key for own in curves if own for key in own.values} - {'lr', 'weight_decay'}
     if others:
         explanation.notes.append(f'Scheduled too, and not drawn: {", ".join(sorted(others))}.')
     notes = dict.fromkeys(note for note in explanation.notes if note != ASSUMED_NOTE)  # on the axis
     lines = [line for note in notes for line in textwrap.wrap(_literal(note), 160)]
     with mpl.rc_context(STYLE):
-        figure = Figure(figsize=(11, 3.6 * len(parts) + 0.2 * len(lines)), layout='constrained')
-        grid = figure.subplots(len(parts), 3, squeeze=False, width_ratios=(1, 0.85, 1.2))
-        for row, part, own in zip(grid, parts, curves):
-            _row(row, part, own)
+        figure = Figure(figsize=(11, 3.6 * len(members) + 0.2 * len(lines)), layout='constrained')
+        grid = figure.subplots(len(members), 3, squeeze=False, width_ratios=(1, 0.85, 1.2))
+        for row, member, own in zip(grid, members, curves):
+            _row(row, member, own)
         if lines:
             figure.suptitle('\n'.join(lines), x=0.005, ha='left', fontsize=9, color='firebrick')
     return figure

@@ -10,7 +10,7 @@ from mmengine.registry import PARAM_SCHEDULERS
 from ..checks import ConfigError, count
 from ..registry import find
 from ..schedulers.replay import waits_for_validation
-from .explanation import Explanation, Part
+from .explanation import Explanation, Member
 from .scheduling_hooks import annealing_hooks, other_hooks, steps_schedulers
 
 _ASSUMED_EPOCH = 1000
@@ -20,7 +20,7 @@ ASSUMED_NOTE = f'Schedules assume {_ASSUMED_EPOCH:,} iterations an epoch; pass -
 
 @dataclass(frozen=True)
 class Run:
-    """`epochs` is None under the iteration loop. `assumed`: the curves rest on a guessed epoch."""
+    """`epochs` is None under the iteration loop. `assumed` says that `epoch_length` is a guess."""
 
     iterations: int
     epochs: int | None
@@ -28,31 +28,36 @@ class Run:
     assumed: bool
 
 
-def scheduler_cfgs(explanation: Explanation, part: Part) -> list[Any]:
+def scheduler_cfgs(explanation: Explanation, member: Member) -> list[Any]:
     cfgs = explanation.cfg.get('param_scheduler') or []
     if isinstance(cfgs, Mapping) and 'type' not in cfgs:
-        if part.name not in cfgs:
-            raise ConfigError(f"param_scheduler needs a 'type', or an entry for {part.name!r}.")
-        cfgs = cfgs[part.name]
+        if member.name not in cfgs:
+            raise ConfigError(f"param_scheduler needs a 'type', or an entry for {member.name!r}.")
+        cfgs = cfgs[member.name]
     return list(cfgs) if isinstance(cfgs, Sequence) else [cfgs]
 
 
-def left_out(explanation: Explanation, part: Part) -> list[dict[str, Any]]:
+def not_simulated(explanation: Explanation, member: Member) -> list[dict[str, Any]]:
     """Return the configs of the hooks and schedulers that only a real run can step."""
     found, scope = other_hooks(explanation.cfg), explanation.cfg.get('default_scope')
-    for cfg in scheduler_cfgs(explanation, part):
+    for cfg in scheduler_cfgs(explanation, member):
         cls = find(PARAM_SCHEDULERS, cfg.get('type'), cfg.get('_scope_') or scope)
         if waits_for_validation(cls):
             found.append(dict(cfg, type=cls.__name__))
     return found
 
 
-def recipe(explanation: Explanation) -> Any:
+def names_not_simulated(explanation: Explanation) -> set[str]:
+    members = explanation.members
+    return {cfg['type'] for member in members for cfg in not_simulated(explanation, member)}
+
+
+def schedule_settings(explanation: Explanation) -> tuple:
     """Return the settings that the curves follow from, beside the groups' start values."""
     train = explanation.cfg.get('train_cfg') or {}
-    schedulers = [scheduler_cfgs(explanation, part) for part in explanation.parts]
+    schedulers = [scheduler_cfgs(explanation, member) for member in explanation.members]
     per_update = any(cfg.get('per_update') for cfgs in schedulers for cfg in cfgs)
-    counts = [accumulation(explanation, part) for part in explanation.parts if per_update]
+    counts = [accumulation(explanation, member) for member in explanation.members if per_update]
     lengths = train.get('max_epochs'), train.get('max_iters')
     hooks = annealing_hooks(explanation.cfg)
     by_role = any(
@@ -62,34 +67,34 @@ def recipe(explanation: Explanation) -> Any:
     roles = {e.name: (e.group, e.weight_decay_scale) for _, e in explanation.tensors() if by_role}
     order = []
     if any(isinstance(c.get('eta_max'), list | tuple) for c in chain(*schedulers)):  # by position
-        order = [[e.name for e in g] for part in explanation.parts for g in part.plan.groups()]
+        order = [[entry.name for entry in group] for _, group in explanation.groups()]
     return schedulers, hooks, lengths, counts, roles, order, steps_schedulers(explanation.cfg)
 
 
-def accumulation(explanation: Explanation, part: Part) -> int:
+def accumulation(explanation: Explanation, member: Member) -> int:
     strategy = explanation.cfg.get('strategy')  # DeepSpeed accumulates in its engine
     steps = strategy.get('gradient_accumulation_steps') if isinstance(strategy, Mapping) else None
-    return steps or part.accumulation
+    return steps or member.accumulation
 
 
 def measure_run(explanation: Explanation) -> Run | None:
     train = explanation.cfg.get('train_cfg') or {}
-    cfgs = [cfg for part in explanation.parts for cfg in scheduler_cfgs(explanation, part)]
+    cfgs = [cfg for member in explanation.members for cfg in scheduler_cfgs(explanation, member)]
     hooks = annealing_hooks(explanation.cfg)
     given = explanation.iters_per_epoch
     length = given or _ASSUMED_EPOCH
     if train.get('max_epochs') is not None:
         epochs = count('train_cfg.max_epochs', train['max_epochs'], at_least=1)
-        mixed = any(not c.get('by_epoch', True) for c in cfgs) or any(
+        needs_length = any(not c.get('by_epoch', True) for c in cfgs) or any(
             hook.get('warmup_iters') for hook in hooks
         )
-        if not (given or mixed):  # all is in epochs, so any length draws the same curves
+        if not (given or needs_length):  # all is in epochs, so any length draws the same curves
             length = _SHORT_EPOCH
-        return Run(epochs * length, epochs, length, assumed=mixed and not given)
+        return Run(epochs * length, epochs, length, assumed=needs_length and not given)
     if train.get('max_iters') is not None:
-        mixed = any(c.get('convert_to_iter_based') for c in cfgs) or any(
+        needs_length = any(c.get('convert_to_iter_based') for c in cfgs) or any(
             hook.get('warmup_epochs') for hook in hooks
         )
         iterations = count('train_cfg.max_iters', train['max_iters'], at_least=1)
-        return Run(iterations, None, length, assumed=mixed and not given)
+        return Run(iterations, None, length, assumed=needs_length and not given)
     return None

@@ -13,12 +13,12 @@ from mmengine.registry import HOOKS, PARAM_SCHEDULERS, DefaultScope
 
 from ..checks import ConfigError, some
 from ..compat.schedulers import ParamScheduler
-from ..registry import lookup
+from ..registry import class_name, lookup
 from ..schedulers.base import ClosedFormScheduler
 from ..schedulers.replay import iterate, waits_for_validation
 from ..schedulers.windows import ends_after_one_epoch
-from .explanation import Explanation, Part
-from .run import ASSUMED_NOTE, Run, accumulation, left_out, measure_run, scheduler_cfgs
+from .explanation import Explanation, Member
+from .run import ASSUMED_NOTE, Run, accumulation, measure_run, names_not_simulated, scheduler_cfgs
 from .scheduler_checks import scheduler_warnings
 from .scheduling_hooks import annealing_hooks, steps_schedulers
 
@@ -57,29 +57,29 @@ def _row(groups: list[dict[str, Any]], key: str) -> list[float]:
     return [float(group[key][0] if key == 'betas' else group.get(key) or 0) for group in groups]
 
 
-class _Idle(torch.optim.Optimizer):
+class _NoOpOptimizer(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         """Schedulers want an optimizer, but nothing is trained."""
 
 
 def _build(
-    explanation: Explanation, part: Part, run: Run
+    explanation: Explanation, member: Member, run: Run
 ) -> tuple[list[dict], list[ParamScheduler]]:
     """Do as the Runner does, but on merged groups: a thousand would take minutes to step."""
     groups = [
         {'params': [torch.zeros(1)], **copy.deepcopy(group[0].settings())}
-        for group in part.plan.groups()
+        for group in member.plan.groups()
     ]
-    optimizer = _Idle(groups, dict(part.defaults))
-    wrapper = OptimWrapper(optimizer, accumulative_counts=accumulation(explanation, part))
+    optimizer = _NoOpOptimizer(groups, dict(member.defaults))
+    wrapper = OptimWrapper(optimizer, accumulative_counts=accumulation(explanation, member))
     wrapper.initialize_count_status(torch.nn.Module(), 0, run.iterations)
+    epochs = run.epochs or 1  # the iteration loop calls its whole run one epoch
     schedulers = []
     with DefaultScope.overwrite_default_scope(explanation.cfg.get('default_scope', 'mmengine')):
-        for cfg in copy.deepcopy(scheduler_cfgs(explanation, part)):
+        for cfg in copy.deepcopy(scheduler_cfgs(explanation, member)):
             if '_scope_' not in cfg:
                 lookup(PARAM_SCHEDULERS, cfg.get('type'))  # for its better message
-            # The iteration loop calls its whole run one epoch.
-            cfg.setdefault('end', run.epochs or 1 if cfg.get('by_epoch', True) else run.iterations)
+            cfg.setdefault('end', epochs if cfg.get('by_epoch', True) else run.iterations)
             arguments = dict(optimizer=wrapper, epoch_length=run.epoch_length)
             schedulers.append(PARAM_SCHEDULERS.build(cfg, default_args=arguments))
         for cfg in annealing_hooks(explanation.cfg):
@@ -89,28 +89,28 @@ def _build(
     return optimizer.param_groups, schedulers
 
 
-def _fault(error: Exception, run: Run | None) -> str:
+def _why_not_built(error: Exception, run: Run | None) -> str:
     guess = ' An epoch was assumed; pass --iters-per-epoch.' if run and run.assumed else ''
     return f'The schedule cannot be built: {str(error).rstrip(".")}.{guess}'
 
 
-def faults(explanation: Explanation) -> list[str]:
-    """Build the schedulers, which is quick, and say if that fails. The groups still stand."""
+def check(explanation: Explanation) -> list[str]:
+    """Build the schedulers, which is quick, and return warnings. A failure to build is one."""
     run, schedulers = None, []
     try:
         run = measure_run(explanation)
-        for part in explanation.parts:
-            if run and part.plan.groups():
-                schedulers += _build(explanation, part, run)[1]
+        for member in explanation.members:
+            if run and member.plan.groups():
+                schedulers += _build(explanation, member, run)[1]
     except Exception as error:
-        return [_fault(error, run)]
+        return [_why_not_built(error, run)]
     found = list(scheduler_warnings(schedulers, has_epochs=bool(run and run.epochs)))
     if schedulers and not steps_schedulers(explanation.cfg):
         found.append('No hook steps the schedulers: default_hooks.param_scheduler is missing.')
     cut_short = [
-        ends_after_one_epoch(getattr(cfg['type'], '__name__', cfg['type']))
-        for part in explanation.parts
-        for cfg in scheduler_cfgs(explanation, part)
+        ends_after_one_epoch(class_name(cfg['type']))
+        for member in explanation.members
+        for cfg in scheduler_cfgs(explanation, member)
         if run and not run.epochs and cfg.get('convert_to_iter_based') and 'end' not in cfg
     ]
     return list(dict.fromkeys(found + cut_short))
@@ -137,11 +137,11 @@ def _visit(schedulers: list[ParamScheduler], run: Run, sampled: list[int]) -> It
         info.update(before)
 
 
-def _replay(explanation: Explanation, part: Part, run: Run) -> Curves | None:
+def _replay(explanation: Explanation, member: Member, run: Run) -> Curves | None:
     try:
-        groups, schedulers = _build(explanation, part, run)
+        groups, schedulers = _build(explanation, member, run)
     except Exception as error:
-        raise ConfigError(_fault(error, run)) from error
+        raise ConfigError(_why_not_built(error, run)) from error
     steps = steps_schedulers(explanation.cfg)
     schedulers = [s for s in schedulers if steps and not waits_for_validation(s)]
     stepwise = [type(s).__name__ for s in schedulers if not isinstance(s, ClosedFormScheduler)]
@@ -166,17 +166,17 @@ def _replay(explanation: Explanation, part: Part, run: Run) -> Curves | None:
 
 
 def simulate(explanation: Explanation) -> list[Curves | None]:
-    """Return the curves of each part; None if it trains nothing, or if a note says why not."""
+    """Return the curves of each member; None if it trains nothing, or if a note says why not."""
     run = measure_run(explanation)
     if run is None:
         explanation.notes.append('train_cfg has no max_epochs or max_iters to run a schedule over.')
     elif run.assumed:
         explanation.notes.append(ASSUMED_NOTE)
-    if unrun := {cfg['type'] for part in explanation.parts for cfg in left_out(explanation, part)}:
+    if names := names_not_simulated(explanation):
         explanation.notes.append(
-            f'The curves leave out {some(sorted(unrun))}, which only a real run can step.'
+            f'The curves leave out {some(sorted(names))}, which only a real run can step.'
         )
     return [
-        _replay(explanation, part, run) if run and part.plan.groups() else None
-        for part in explanation.parts
+        _replay(explanation, member, run) if run and member.plan.groups() else None
+        for member in explanation.members
     ]

@@ -14,6 +14,13 @@ _ABSOLUTE = {
 }
 
 
+def _one_value_for_all(scheduler: ParamScheduler, key: str) -> float | None:
+    """Return the scheduler's argument, if it gives every group the same number."""
+    value = getattr(scheduler, key, None)
+    first, *rest = value if isinstance(value, list | tuple) and value else [value]
+    return first if isinstance(first, int | float) and all(v == first for v in rest) else None
+
+
 def scheduler_warnings(schedulers: Iterable[ParamScheduler], has_epochs: bool) -> Iterator[str]:
     for scheduler in schedulers:
         name, param = type(scheduler).__name__, scheduler.param_name
@@ -24,11 +31,9 @@ def scheduler_warnings(schedulers: Iterable[ParamScheduler], has_epochs: bool) -
             )
         groups = real_groups(scheduler.optimizer)
         factors = {str(g.get(f'{param}_scale', g.get(f'initial_{param}'))) for g in groups}
-        for key, cure in _ABSOLUTE.items() if len(factors) > 1 else ():
-            value = getattr(scheduler, key, None)
-            value, *rest = value if isinstance(value, list | tuple) and value else [value]
-            if isinstance(value, int | float) and value and all(v == value for v in rest):
+        for key, instead in _ABSOLUTE.items():
+            if len(factors) > 1 and (value := _one_value_for_all(scheduler, key)):
                 yield (
                     f"{name}'s {key.removesuffix('s')}={value:g} is the same for every group, "
-                    f'so the {param} factors do not apply to it. Use {cure}.'
+                    f'so the {param} factors do not apply to it. Use {instead}.'
                 )

@@ -1,4 +1,4 @@
-"""Finds the hooks of a config that have a say in its schedule."""
+"""Finds the hooks of a config that affect its schedule."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,15 +13,20 @@ from ..registry import find
 _NOT_ARGUMENTS = ('type', 'priority', '_scope_')
 
 
-def _hooks(cfg: Config) -> Iterator[tuple[type, dict[str, Any]]]:
-    stock = dict(param_scheduler=dict(type=ParamSchedulerHook))
+def hook_cfgs(cfg: Config) -> list[Mapping[str, Any]]:
+    """Return the config's default and custom hooks, and the scheduler hook that a Runner adds."""
+    default = {'param_scheduler': dict(type=ParamSchedulerHook), **(cfg.get('default_hooks') or {})}
     custom = cfg.get('custom_hooks') or []
     custom = [custom] if isinstance(custom, Mapping) else custom
-    for hook in [*{**stock, **(cfg.get('default_hooks') or {})}.values(), *custom]:
-        if isinstance(hook, Mapping):
-            cls = find(HOOKS, hook.get('type'), hook.get('_scope_') or cfg.get('default_scope'))
-            if isinstance(cls, type):
-                yield cls, {key: hook[key] for key in hook if key not in _NOT_ARGUMENTS}
+    return [hook for hook in [*default.values(), *custom] if isinstance(hook, Mapping)]
+
+
+def _hooks(cfg: Config) -> Iterator[tuple[type, dict[str, Any]]]:
+    """Yield each hook's class and arguments."""
+    for hook in hook_cfgs(cfg):
+        cls = find(HOOKS, hook.get('type'), hook.get('_scope_') or cfg.get('default_scope'))
+        if isinstance(cls, type):
+            yield cls, {key: hook[key] for key in hook if key not in _NOT_ARGUMENTS}
 
 
 def _touches_groups(cls: type) -> bool:

@@ -13,12 +13,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..checks import printable
-from ..grouping.plan import Entry
-from ..grouping.summary import totals
+from ..grouping.plan import Base, Entry
+from ..grouping.summary import counted, elements, totals
 from .diff import Difference
-from .explanation import Explanation, Part
+from .explanation import Explanation, Member, lr_of
 from .fold import fold, one_line
-from .words import counted, elements, extras, figure, headline, rate, rules_used
+from .words import extras, format_lr, format_value, headline, rules_used
 
 _NAME_LINES = 32  # shared among the groups
 _BAR = 8
@@ -75,13 +75,13 @@ def _names(entries: list[Entry], lines: int, label: str = '') -> Text:
 def _bar(share: float, console: Console) -> Text:
     if not console.encoding.startswith('utf'):
         return Text('#' * round(share * _BAR))
-    whole, part = divmod(max(round(share * _BAR * 8), share > 0), 8)
-    return Text('█' * whole + ' ▏▎▍▌▋▊▉'[part].strip())
+    whole, eighths = divmod(max(round(share * _BAR * 8), share > 0), 8)
+    return Text('█' * whole + ' ▏▎▍▌▋▊▉'[eighths].strip())
 
 
-def _groups_table(console: Console, part: Part) -> Table:
-    groups = part.plan.groups()
-    frozen = [entry for entry in part.plan.entries if entry.frozen]
+def _groups_table(console: Console, member: Member) -> Table:
+    groups = member.plan.groups()
+    frozen = [entry for entry in member.plan.entries if entry.frozen]
     lines = _NAME_LINES // (len(groups) + bool(frozen))
     lines = lines if lines >= 3 else 1
     table = _table(
@@ -93,17 +93,17 @@ def _groups_table(console: Console, part: Part) -> Table:
         _number('elements'),
         Column('names'),
     )
-    highest = max((float(group[0].lr or 0) for group in groups), default=0)
+    highest = max((lr_of(group[0]) for group in groups), default=0)
     for index, group in enumerate(groups):
         first = group[0]
         table.add_row(
             str(index),
-            rate(first.lr),
-            _bar(float(first.lr or 0) / highest if highest else 0, console),
-            Text(figure(first.weight_decay), 'green' if first.weight_decay else 'dim'),
+            format_lr(first.lr),
+            _bar(lr_of(first) / highest if highest else 0, console),
+            Text(format_value(first.weight_decay), 'green' if first.weight_decay else 'dim'),
             f'{len(group):,}',
             f'{elements(group):,}',
-            _names(group, lines, extras(part, first)),
+            _names(group, lines, extras(member, first)),
         )
     if frozen:
         sizes = f'{len(frozen):,}', f'{elements(frozen):,}'
@@ -114,11 +114,11 @@ def _groups_table(console: Console, part: Part) -> Table:
 def show_groups(console: Console, explanation: Explanation) -> None:
     title = Text.assemble((explanation.path, 'bold'), '  ', explanation.constructor)
     console.print(title, soft_wrap=True)
-    for part in explanation.parts:
-        console.print(headline(part))
-        console.print(totals(part.plan), end='\n\n', style='dim')
-        _show_table(console, _groups_table(console, part))
-        if used := rules_used(part):
+    for member in explanation.members:
+        console.print(headline(member))
+        console.print(totals(member.plan), end='\n\n', style='dim')
+        _show_table(console, _groups_table(console, member))
+        if used := rules_used(member):
             table = _table(_number('tensors'), Column('why', overflow='fold'))
             for rule, tensors in used:
                 table.add_row(f'{tensors:,}', Text(rule))
@@ -126,17 +126,20 @@ def show_groups(console: Console, explanation: Explanation) -> None:
             _show_table(console, table)
 
 
-def show_reasons(console: Console, tensors: list[tuple[Part, Entry]]) -> None:
+def _lr_and_decay(values: Base | Entry) -> str:
+    return f'lr {format_value(values.lr)}, decay {format_value(values.weight_decay)}'
+
+
+def show_reasons(console: Console, tensors: list[tuple[Member, Entry]]) -> None:
     """Tensors with the same chain of rules share a paragraph."""
     chains = defaultdict(list)
-    for part, entry in tensors:
-        result = f'lr {figure(entry.lr)}, decay {figure(entry.weight_decay)} {extras(part, entry)}'
-        start = f'lr {figure(part.plan.base.lr)}, decay {figure(part.plan.base.weight_decay)}'
+    for member, entry in tensors:
+        start, result = _lr_and_decay(member.plan.base), _lr_and_decay(entry)
         chain = (
-            f'{part.name} {part.optimizer}: {start}'.strip(),
+            f'{member.name} {member.optimizer}: {start}'.strip(),
             *entry.reasons,
             *(f'also known as {name}' for name in entry.tensor.names[1:]),
-            'frozen' if entry.frozen else result.strip(),
+            'frozen' if entry.frozen else f'{result} {extras(member, entry)}'.strip(),
         )
         chains[chain].append(printable(entry.name))
     for index, ((start, *steps, result), names) in enumerate(chains.items()):
@@ -150,8 +153,9 @@ def show_reasons(console: Console, tensors: list[tuple[Part, Entry]]) -> None:
 def _change(key: str, a: object, b: object) -> str:
     if key == 'present':
         return f'only in the {"first" if a else "second"}'
-    shown = (figure(a), figure(b)) if figure(a) != figure(b) else (repr(a), repr(b))
-    return f'{key}: {" -> ".join(shown)}'
+    # Rounding must not hide the change.
+    show = repr if format_value(a) == format_value(b) else format_value
+    return f'{key}: {show(a)} -> {show(b)}'
 
 
 def show_differences(

@@ -1,57 +1,50 @@
 """The numbers and phrases that the terminal and the page share."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from ..grouping.effects import Effect
 from ..grouping.plan import Entry
-from .explanation import Part, plain
+from ..grouping.summary import counted
+from .explanation import Member, plain
 
 
-def figure(value: Any) -> str:
+def format_value(value: Any) -> str:
     value = plain(value)
     if value is None:
         return '-'
     return f'{value:.4g}' if isinstance(value, float) else str(value)
 
 
-def rate(value: Any) -> str:
+def format_lr(value: Any) -> str:
     """An lr, in a form that lines up in a column.
 
-    >>> rate(0.000125)
+    >>> format_lr(0.000125)
     '1.25e-04'
     """
     return '-' if value is None else f'{float(value):.2e}'
 
 
-def counted(number: int, noun: str) -> str:
-    return f'{number:,} {noun}{"s" * (number != 1)}'
-
-
-def elements(entries: Sequence[Entry]) -> int:
-    return sum(entry.tensor.numel for entry in entries)
-
-
-def extras(part: Part, entry: Entry) -> str:
+def extras(member: Member, entry: Entry) -> str:
     """What sets a group apart, beside its lr and decay."""
-    options = [f'{key}={value!r}' for key, value in part.options(entry).items()]
-    return ', '.join([f'[{entry.group}]'] * bool(entry.group) + options)
+    options = [f'{key}={value!r}' for key, value in member.options(entry).items()]
+    return ', '.join([f'[{entry.group}]', *options] if entry.group else options)
 
 
-def headline(part: Part) -> str:
-    base, groups = part.plan.base, len(part.plan.groups())
-    built = f' (built as {part.groups_built:,})' if part.groups_built > groups else ''
+def headline(member: Member) -> str:
+    base, groups = member.plan.base, len(member.plan.groups())
+    built = f' (built as {member.groups_built:,})' if member.groups_built > groups else ''
+    name = f'{member.name}: ' if member.name else ''
     return (
-        f'{part.name}{": " * bool(part.name)}{part.optimizer}, lr {figure(base.lr)}, '
-        f'decay {figure(base.weight_decay)}, {counted(groups, "group")}{built}'
+        f'{name}{member.optimizer}, lr {format_value(base.lr)}, '
+        f'decay {format_value(base.weight_decay)}, {counted(groups, "group")}{built}'
     )
 
 
-def rules_used(part: Part) -> list[tuple[str, int]]:
+def rules_used(member: Member) -> list[tuple[str, int]]:
     """Say what each rule did and to how many tensors. All layers' factors make one line."""
     by_rule: dict[str, list[Effect]] = defaultdict(list)
-    for entry in part.plan.entries:
+    for entry in member.plan.entries:
         for effect in entry.effects:
             by_rule[effect.source.label].append(effect)
     return [(_span(label, effects), len(effects)) for label, effects in by_rule.items()]

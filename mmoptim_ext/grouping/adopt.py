@@ -37,7 +37,7 @@ class WatchedKeys(dict):
         self.read.add(key)
         return super().pop(key, *default)
 
-    # After a copy or a loop there is no telling, so all keys count as read.
+    # A copy or a loop may use any key, so all keys count as read.
     def __iter__(self) -> Iterator[str]:
         self.read.update(self.keys())
         return super().__iter__()
@@ -46,7 +46,7 @@ class WatchedKeys(dict):
         self.read.update(self.keys())
         return super().items()
 
-    def forget_checks(self, constructor: Any) -> None:
+    def forget_checks(self, constructor: object) -> None:
         """The stock `__init__` reads `custom_keys` only to check its type."""
         if type(constructor).__init__ is DefaultOptimWrapperConstructor.__init__:
             self.read.clear()
@@ -87,7 +87,7 @@ def plan_from_groups(
 def reconcile(
     adopted: Plan, by_rules: Plan, bypassed: Collection[int], unread: Collection[str], author: str
 ) -> Plan:
-    """Add what the rules decided to a plan that an override of `add_params` had the last word on.
+    """Add what the rules decided to the plan that an override of `add_params` has made.
 
     `bypassed` are the ids of the tensors for which it never called the base method: of the rules,
     only freezing holds for those. `unread` are the config's keys that it did not read for itself.

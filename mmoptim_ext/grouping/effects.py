@@ -66,9 +66,11 @@ class Effect:
         if not isinstance(self.options, Mapping):
             raise ConfigError(f'options must be a dict, not {self.options!r}.')
         self.options = read_numbers(self.options)
-        for key in self.options.keys() & {*NAME_KEYS, 'lr', 'weight_decay'}:
-            raise ConfigError(f'{key!r} cannot be an option; lr and weight_decay go beside them.')
         for key, value in self.options.items():
+            if key in NAME_KEYS or key in ('lr', 'weight_decay'):
+                raise ConfigError(
+                    f'{key!r} cannot be an option; lr and weight_decay go beside them.'
+                )
             items = value if isinstance(value, list | tuple) else [value]
             if any(isinstance(item, float) and math.isnan(item) for item in items):
                 raise ConfigError(f'the option {key} must be a number, not {value!r}.')
@@ -111,7 +113,7 @@ class Context:
         self.layered: set[TensorInfo] = set()  # no tensor gets layer decay twice
         self.layer_sources: list[str] = []
         self.warnings: list[str] = []
-        self.last_checks: list[Callable[[], None]] = []  # run when all rules have had their say
+        self.last_checks: list[Callable[[], None]] = []  # run after all the rules
 
     @cached_property
     def classes(self) -> dict[str, frozenset[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 from ..checks import ConfigError, flag, number, strings, unknown
 from ..registry import PARAM_RULES, build
 from .effects import Effect, Rule
-from .layers.maps import OpenMMLabMap, StagesMap
+from .layers.maps import LayerMap, OpenMMLabMap, StagesMap
 from .rules.layer_decay import LayerDecayRule
 from .rules.no_decay import UserListed
 from .rules.offsets import DCN_KEYWORDS, OffsetRule
@@ -76,15 +76,22 @@ class Paramwise:
             *self._layer_decay(),
         ]
         if not cfg.keys() & {'layer_decay_rate', 'decay_rate'}:
-            has_towers = any(isinstance(rule, LayerDecayRule) for rule in self.rules)
-            if stray := cfg.keys() & {*_OPENMMLAB_KEYS, *(() if has_towers else _LAYER_KEYS)}:
+            stray = cfg.keys() & _OPENMMLAB_KEYS
+            if not self.has_layer_decay:  # else they are the defaults of the rules with a rate
+                stray |= cfg.keys() & _LAYER_KEYS
+            if stray:
                 raise ConfigError(
                     f'paramwise_cfg has {min(stray)!r}, which needs a layer_decay_rate beside it.'
                 )
 
+    @property
+    def has_layer_decay(self) -> bool:
+        return any(isinstance(rule, LayerDecayRule) for rule in self.rules)
+
     def _tidy(
         self, label: str, cfg: Mapping[str, Any], known: Collection[str] | None = None
     ) -> dict[str, Any]:
+        """Drop a stray `_delete_`. Given the `known` keys, refuse others and drop None values."""
         tidy = {}
         for key, value in cfg.items():
             if key in ('_delete', '_delete_'):
@@ -120,7 +127,7 @@ class Paramwise:
             for rate, key in rates.items()
         ]
 
-    def _layer_map(self) -> Any:
+    def _layer_map(self) -> LayerMap | str | Mapping[str, Any]:
         layer_map = self.cfg.get('layer_map', 'auto')
         num_layers = self.cfg.get('num_layers')
         decay_type = self.cfg.get('decay_type', 'layer_wise')
@@ -183,10 +190,12 @@ class Paramwise:
         changes = {key: entry[key] for key in _EFFECT_KEYS if key in entry}
         effect = Effect(reason=selector.label, source=selector.source, **changes)
         if self.option_names is not None:
-            for key in effect.options.keys() - {*self.option_names}:
-                raise ConfigError(
-                    f'{unknown(f"optimizer option in {label}:", key, self.option_names)} One that '
-                    'the optimizer reads from its groups, but does not take, goes in extra_options.'
-                )
+            for key in effect.options:
+                if key not in self.option_names:
+                    error = unknown(f'optimizer option in {label}:', key, self.option_names)
+                    raise ConfigError(
+                        f'{error} One that the optimizer reads from its groups, but does not take, '
+                        'goes in extra_options.'
+                    )
         extra = Effect(reason=selector.label, options=entry.get('extra_options', {})).options
         return dataclasses.replace(effect, options={**effect.options, **extra})

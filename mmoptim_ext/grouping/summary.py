@@ -1,13 +1,22 @@
 """The short table that a constructor logs."""
 
+from collections.abc import Iterable
+
 from .plan import Entry, Plan
 
 _MOST_ROWS = 12
 
 
+def counted(number: int, noun: str) -> str:
+    return f'{number:,} {noun}' if number == 1 else f'{number:,} {noun}s'
+
+
+def elements(entries: Iterable[Entry]) -> int:
+    return sum(entry.tensor.numel for entry in entries)
+
+
 def _size(entries: list[Entry]) -> str:
-    elements = sum(entry.tensor.numel for entry in entries)
-    return f'{len(entries):,} tensor{"s" * (len(entries) > 1)} ({elements:,} elements)'
+    return f'{counted(len(entries), "tensor")} ({elements(entries):,} elements)'
 
 
 def _value(value: float | None) -> str:
@@ -19,7 +28,7 @@ def _row(index: int, group: list[Entry]) -> str:
     name = f'[{first.group}] ' if first.group else ''
     return (
         f'{index:>5} {_value(first.lr):>10} {_value(first.weight_decay):>8} {len(group):>7,} '
-        f'{sum(e.tensor.numel for e in group):>13,}  {name}{first.name}'
+        f'{elements(group):>13,}  {name}{first.name}'
     )
 
 
@@ -41,7 +50,7 @@ def summarize(plan: Plan) -> str:
         rows[half:-half] = [f'  ... {len(rows) - 2 * half} more; `mmoptim explain` shows them all']
     return '\n'.join(
         [
-            f'{len(groups)} parameter group{"s" * (len(groups) > 1)}; {totals(plan)}',
+            f'{counted(len(groups), "parameter group")}; {totals(plan)}',
             *(f'layer decay: {source}' for source in plan.layer_sources),
             f'{"group":>5} {"lr":>10} {"decay":>8} {"tensors":>7} {"elements":>13}  first tensor',
             *rows,

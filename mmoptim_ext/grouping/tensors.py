@@ -1,8 +1,9 @@
 """The tensors of a model, under the names and shapes that its author gave them."""
 
+import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,17 @@ def relative(name: str, prefix: str) -> str | None:
     if not prefix:
         return name
     return name[len(prefix) + 1 :] if name.startswith(prefix + '.') else None
+
+
+def common_parent(names: Iterable[str]) -> str:
+    """Return the path of the innermost module that holds all the names.
+
+    >>> common_parent(['a.b1.w', 'a.b2.w'])
+    'a'
+    """
+    columns = zip(*(name.split('.')[:-1] for name in names))
+    shared = itertools.takewhile(lambda column: len(set(column)) == 1, columns)
+    return '.'.join(column[0] for column in shared)
 
 
 def unwrap(module: Any) -> nn.Module:

@@ -137,24 +137,24 @@ class FastMuon(Float32StateOptimizer):
         params = (param for group in self.param_groups for param in group['params'])
         if self._has_matrices and all(param.ndim < 2 for param in params):
             raise ConfigError(_FLAT_PIECES)
-        others: list[Group] = []
+        adamw_groups: list[Group] = []
         # The lr and the decay are no part of the key, so layer decay does not break up batches.
         alike: dict[tuple, list[tuple[Tensor, Group]]] = defaultdict(list)
         for group in self.param_groups:
-            others.append(group | {'params': []})
+            adamw_groups.append(group | {'params': []})
             options = group['ns_steps'], group['ns_dtype'], group['transposed']
             for param, takes_muon in zip(group['params'], _takes_muon(group)):
                 state = self.state.get(param)
-                if state and ('momentum_buffer' in state) != takes_muon:  # it has changed sides
+                if state and ('momentum_buffer' in state) != takes_muon:  # use_muon has changed
                     state.clear()
                 if not takes_muon:
-                    others[-1]['params'].append(param)
+                    adamw_groups[-1]['params'].append(param)
                 elif param.grad is not None:
                     self._ready_state(param)
                     kind = param.shape, param.dtype, param.device, shards.layout(param)
                     alike[options, kind].append((param, group))
 
-        self._adamw.step(others, self.state)
+        self._adamw.step(adamw_groups, self.state)
         for members in alike.values():
             size = _batch_size(members[0][0])
             for start in range(0, len(members), size):
@@ -173,7 +173,7 @@ class FastMuon(Float32StateOptimizer):
 
         updates = shards.map_whole(lambda whole: _orthogonalized(whole, options), updates, first)
 
-        rows = first.shape[options['transposed']]
+        rows = first.shape[1 if options['transposed'] else 0]
         shape = rows, first.numel() // rows
         rates = [-float(group['lr']) * _SCALES[group['scale']](*shape) for _, group in members]
         updates *= updates.new_tensor(rates).view(-1, *[1] * first.ndim)
@@ -204,8 +204,8 @@ def _takes_muon(group: Group) -> list[bool]:
     params, use_muon = group['params'], group['use_muon']
     if use_muon is None:
         return [is_matrix(param.shape) for param in params]
-    for index, param in enumerate(params if use_muon else ()):
-        if param.ndim < 2 or not param.numel():
+    for index, param in enumerate(params):
+        if use_muon and (param.ndim < 2 or not param.numel()):
             name = group['param_names'][index] if 'param_names' in group else 'a tensor'
             raise ConfigError(
                 f'use_muon=True is for matrices, but {name} has shape {tuple(param.shape)}. '

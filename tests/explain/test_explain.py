@@ -376,7 +376,7 @@ def test_the_curves_are_those_of_a_real_run(cfg, tmp_path):
     runner.train()
 
     assert curves.iterations.tolist() == list(range(20))
-    for column, group in enumerate(explanation.parts[0].plan.groups()):
+    for column, group in enumerate(explanation.members[0].plan.groups()):
         for entry in group:
             lrs, decays = zip(*(row[entry.name] for row in recorder.rows))
             assert curves.lr[:, column] == pytest.approx(lrs, rel=1e-9)
@@ -471,3 +471,8 @@ def test_the_tool_prints_only_json_in_a_process_of_its_own():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, check=True, timeout=120)
     head = [p for p in json.loads(result.stdout)['parameters'] if 'diffloss' in p['name']]
     assert {row['weight_decay'] for row in head} == {0}
+
+
+def test_custom_hooks_may_be_one_dict():
+    cfg = Config(config(LAYERED, custom_hooks=dict(type='EmptyCacheHook')))
+    assert explain(cfg, 'config.py').warnings == []

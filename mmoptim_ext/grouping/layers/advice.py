@@ -37,7 +37,7 @@ def _selectors(lists: Sequence[str], root: str) -> list[str]:
     selectors = [f'match={home!r}' for own, home in homes.items() if home != own]
     if trunk := next((own for own, home in homes.items() if home == own), None):
         rivals = [home for own, home in homes.items() if own != trunk]
-        selectors.append(f'match={root!r}, ' * bool(root) + f'exclude={rivals}')
+        selectors.append(f'match={root!r}, exclude={rivals}' if root else f'exclude={rivals}')
     return selectors
 
 

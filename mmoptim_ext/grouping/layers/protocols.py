@@ -49,7 +49,8 @@ def _timm(method: Callable, names: list[str], rate: float) -> dict[str, float]:
     keys = {name: ordering(name) for name in names}
     layer_of, top = {}, -1
     for key in sorted(set(keys.values())):
-        top += top < 0 or key[-1] != _JOIN_PREVIOUS
+        if top < 0 or key[-1] != _JOIN_PREVIOUS:
+            top += 1
         layer_of[key] = top
     return {name: rate ** (top - layer_of[key]) for name, key in keys.items()}
 

@@ -46,7 +46,7 @@ class Search:
         ]
         return self._only(named, 'backbones')
 
-    def speaker(self, root: str) -> str | None:
+    def self_describing(self, root: str) -> str | None:
         """Return the module below `root` that can say what its layers are."""
         offering = self._outermost(root, lambda _, module: bool(offered_by(module)))
         path = self._only(offering, 'towers that each know their layers')

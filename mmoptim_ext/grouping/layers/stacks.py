@@ -58,10 +58,10 @@ class Stack:
     @property
     def is_aside(self) -> bool:
         """Does its name make it a part of the stem, the downsampling or a head?"""
-        said = words(self.label)
-        if said & (HEAD_WORDS | {'fc'}):
+        name_words = words(self.label)
+        if name_words & (HEAD_WORDS | {'fc'}):
             return True
-        return bool(said & (STEM_WORDS | DOWN_WORDS)) and not (
+        return bool(name_words & (STEM_WORDS | DOWN_WORDS)) and not (
             self.is_named_for_blocks and self.has_real_blocks
         )
 
@@ -70,15 +70,15 @@ def _repeats(nodes: list[Node]) -> bool:
     return len({node.kind for node in nodes}) < len(nodes)
 
 
-def _says(name: str, vocabulary: set[str]) -> bool:
+def _name_has(name: str, vocabulary: set[str]) -> bool:
     return bool(words(name.rpartition('.')[2]) & vocabulary)
 
 
-def _heaviest(members: list[Node]) -> list[Node]:
+def _without_single_layers(members: list[Node]) -> list[Node]:
     """Drop the single layers that lie among blocks, and the norms that lie among layers."""
     real = [member for member in members if member.weights > 1]
     layers = [member for member in members if member.weights]
-    if not real or (len(real) == 1 and _repeats([m for m in layers if m.kids])):
+    if not real or (len(real) == 1 and _repeats([m for m in layers if m.children])):
         return layers
     kinds = {member.kind for member in real if not member.is_container}
     return [member for member in layers if member.weights > 1 or member.kind in kinds]
@@ -86,26 +86,28 @@ def _heaviest(members: list[Node]) -> list[Node]:
 
 def _blocks_in(node: Node) -> list[Node]:
     """Return the blocks that `node` would have if it were a stage."""
-    for kid in node.kids:
-        if kid.is_container and 'blocks' in words(kid.name):
-            return _heaviest(kid.kids)
+    for child in node.children:
+        if child.is_container and 'blocks' in words(child.name):
+            return _without_single_layers(child.children)
     for prefix, run in node.runs().items():
-        blocks = _heaviest(run)
+        blocks = _without_single_layers(run)
         if _repeats(blocks) and blocks[-1].weights > 1 and _is_list(node, prefix, run):
             return blocks
-    for kid in node.kids:
-        if (kid.is_container or not node.is_container) and not _says(kid.name, _PARALLEL_WORDS):
-            blocks = _blocks_in(kid)
+    for child in node.children:
+        is_parallel = _name_has(child.name, _PARALLEL_WORDS)
+        if (child.is_container or not node.is_container) and not is_parallel:
+            blocks = _blocks_in(child)
             if 2 * sum(len(block.shapes) for block in blocks) > len(node.shapes):
                 return blocks
-    return [kid for kid in node.kids if kid.weights > 1] if node.is_container else []
+    return [child for child in node.children if child.weights > 1] if node.is_container else []
 
 
 def _plain_blocks_in(node: Node, is_stage: bool) -> list[Node]:
     """The same for blocks of one layer each: a list of those may be just one MLP, or one stem."""
-    layers = [kid for kid in node.kids if kid.weights] if node.is_container else []
-    alike = len({layer.kind for layer in layers}) == 1
-    return layers if alike and (is_stage or (layers[0].kids and not layers[0].is_container)) else []
+    layers = [child for child in node.children if child.weights] if node.is_container else []
+    if len({layer.kind for layer in layers}) != 1:
+        return []
+    return layers if is_stage or (layers[0].children and not layers[0].is_container) else []
 
 
 def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
@@ -115,9 +117,10 @@ def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
     def is_evident(member: Node) -> bool:
         blocks = lists[member]
         holder = blocks[0].path.rpartition('.')[0]
-        twins = blocks == member.kids and all(b.shapes == blocks[-1].shapes for b in blocks[-2:])
-        named = holder != member.path and _says(holder, {'blocks'})
-        return twins or named or _says(label, _STAGE_WORDS)
+        ends_alike = all(block.shapes == blocks[-1].shapes for block in blocks[-2:])
+        twins = blocks == member.children and ends_alike
+        named = holder != member.path and _name_has(holder, {'blocks'})
+        return twins or named or _name_has(label, _STAGE_WORDS)
 
     if any(map(is_evident, several)) or (all(lists.values()) and all(map(is_evident, lists))):
         return True
@@ -130,7 +133,7 @@ def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
 
 def _stages(label: str, members: list[Node]) -> list[tuple[Node, list[Node]]]:
     """Return the members that are stages, with their blocks; none if the members are blocks."""
-    named = _says(label, _STAGE_WORDS)
+    named = _name_has(label, _STAGE_WORDS)
     lists = {member: _blocks_in(member) for member in members}
     if not any(lists.values()):
         lists = {member: _plain_blocks_in(member, named) for member in members}
@@ -148,8 +151,10 @@ def _stages(label: str, members: list[Node]) -> list[tuple[Node, list[Node]]]:
 
 
 def _blocks(parent: Node, members: list[Node]) -> list[Node]:
-    blocks = _heaviest(members) or (members if _says(parent.name, _BLOCK_WORDS) else [])
-    if isinstance(parent.module, nn.Sequential) and not _says(parent.name, {'blocks'}):
+    blocks = _without_single_layers(members)
+    if not blocks and _name_has(parent.name, _BLOCK_WORDS):
+        blocks = members
+    if isinstance(parent.module, nn.Sequential) and not _name_has(parent.name, {'blocks'}):
         # It may hold the stem and the head as well.
         kinds = Counter(block.kind for block in blocks)
         repeated = [i for i, block in enumerate(blocks) if kinds[block.kind] > 1]
@@ -159,13 +164,14 @@ def _blocks(parent: Node, members: list[Node]) -> list[Node]:
 
 def _is_list(parent: Node, prefix: str, run: list[Node]) -> bool:
     """Do these numbered children run one after another, as layers?"""
-    if _says(prefix or parent.name, _PARALLEL_WORDS):
+    if _name_has(prefix or parent.name, _PARALLEL_WORDS):
         return False
     if not prefix:
-        is_declared = isinstance(parent.module, nn.ModuleList) or _says(parent.name, {'blocks'})
+        is_declared = isinstance(parent.module, nn.ModuleList) or _name_has(parent.name, {'blocks'})
         return is_declared or _repeats(run)
     # fc1 and fc2 are the parts of one block; layer1 and layer2 are two blocks.
-    return _repeats(run) and (_says(prefix, _BLOCK_WORDS) or any(member.kids for member in run))
+    are_blocks = _name_has(prefix, _BLOCK_WORDS) or any(member.children for member in run)
+    return _repeats(run) and are_blocks
 
 
 def _stack(parent: Node, prefix: str, run: list[Node]) -> Stack | None:
@@ -187,16 +193,16 @@ def _joined_runs(node: Node) -> dict[str, list[Node]]:
     return runs
 
 
-def find_stacks(node: Node) -> Iterator[Stack]:
+def _find_stacks(node: Node) -> Iterator[Stack]:
     """Yield the outermost stacks below a node."""
     taken: set[Node] = set()
     for prefix, run in _joined_runs(node).items():
         if stack := _stack(node, prefix, run):
             taken.update(stack.blocks, (stage for stage, _ in stack.stages))
             yield stack
-    for kid in node.kids:
-        if kid not in taken:
-            yield from find_stacks(kid)
+    for child in node.children:
+        if child not in taken:
+            yield from _find_stacks(child)
 
 
 def find_towers(root: Node) -> list[Stack]:
@@ -204,7 +210,7 @@ def find_towers(root: Node) -> list[Stack]:
     # An MLP in the head is not the trunk, even where there is no other list.
     stacks = [
         stack
-        for stack in find_stacks(root)
+        for stack in _find_stacks(root)
         if not stack.is_aside or (stack.has_real_blocks and stack.is_named_for_blocks)
     ]
     for prefer in (

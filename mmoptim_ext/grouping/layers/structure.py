@@ -37,28 +37,28 @@ class Structure:
 
 def _tensor_runs_first(name: str, shape: tuple[int, ...]) -> bool:
     """A bare tensor beside the blocks is a token or a table, unless it says otherwise."""
-    said = words(name)
-    if said & (_INPUT_WORDS | _TOKEN_WORDS):
+    name_words = words(name)
+    if name_words & (_INPUT_WORDS | _TOKEN_WORDS):
         return True
-    return shape not in ((), (1,)) and not said & (_OUTPUT_WORDS | {'proj', 'projection'})
+    return shape not in ((), (1,)) and not name_words & (_OUTPUT_WORDS | {'proj', 'projection'})
 
 
-def _says_first(node: Node) -> bool | None:
+def _named_as_first(node: Node) -> bool | None:
     """Does a module's name or class say that it runs before the blocks, after them, or neither?"""
-    said = words(node.name)
-    if said & _OUTPUT_WORDS:
+    name_words = words(node.name)
+    if name_words & _OUTPUT_WORDS:
         return False
-    if said & _INPUT_WORDS or isinstance(node.module, nn.Embedding):
+    if name_words & _INPUT_WORDS or isinstance(node.module, nn.Embedding):
         return True
-    if said & {'class', 'bbox', 'mask'} and 'embed' in said:  # a detector's name for its heads
+    if name_words & {'class', 'bbox', 'mask'} and 'embed' in name_words:  # a detector's heads
         return None
-    return True if said & _TOKEN_WORDS or node.name.startswith('pre_') else None
+    return True if name_words & _TOKEN_WORDS or node.name.startswith('pre_') else None
 
 
-def _is_final_norm(parent: Node, kid: Node) -> bool:
+def _is_final_norm(parent: Node, child: Node) -> bool:
     """The only norm beside the blocks, with a name that says no more, is seldom the stem's."""
-    is_alone = [other for other in parent.kids if other.is_norm] == [kid]
-    return is_alone and kid.name in _PLAIN_NORMS and 'Batch' not in kid.kind.__name__
+    is_alone = [other for other in parent.children if other.is_norm] == [child]
+    return is_alone and child.name in _PLAIN_NORMS and 'Batch' not in child.kind.__name__
 
 
 class _Placer:
@@ -90,9 +90,9 @@ class _Placer:
         if node in self.index:
             self.span[node] = (self.index[node], self.index[node] + 1)
             return
-        for kid in node.kids:
-            self._measure(kid)
-        if spans := [self.span[kid] for kid in node.kids if kid in self.span]:
+        for child in node.children:
+            self._measure(child)
+        if spans := [self.span[child] for child in node.children if child in self.span]:
             self.span[node] = (min(spans)[0], max(spans)[1])
 
     def _put(self, names: list[str], index: int, inside: bool = False) -> None:
@@ -110,68 +110,70 @@ class _Placer:
             early = _tensor_runs_first(name, shape) and not is_foreign
             self._put([join(node.path, name)], first if early else end)
         position = first
-        for kid in node.kids:
-            if kid in self.span:
-                self._visit(kid, in_stage)
-                position = max(position, self.span[kid][1])
-            elif not self.foreign.isdisjoint(kid.names):
-                self._put(kid.names, len(self.index))
-            elif isinstance(node.module, nn.Sequential) or kid.name.isdigit():
-                self._put(kid.names, position)  # here the order of registration is the truth
+        for child in node.children:
+            if child in self.span:
+                self._visit(child, in_stage)
+                position = max(position, self.span[child][1])
+            elif not self.foreign.isdisjoint(child.names):
+                self._put(child.names, len(self.index))
+            elif isinstance(node.module, nn.Sequential) or child.name.isdigit():
+                self._put(child.names, position)  # here the order of registration is the truth
             elif in_stage:
-                self._put(kid.names, self._within_stage(node, kid, position))
+                self._put(child.names, self._within_stage(node, child, position))
             elif position not in (first, end):
-                self._put(kid.names, position)
+                self._put(child.names, position)
             else:
-                early = self._runs_first(node, kid, registered_first=position == first)
-                self._put(kid.names, first if early else end)
+                early = self._runs_first(node, child, registered_first=position == first)
+                self._put(child.names, first if early else end)
         if not in_stage:
             self._put_companions(node)
 
-    def _runs_first(self, parent: Node, kid: Node, registered_first: bool) -> bool:
-        said = _says_first(kid)
-        if said is not None:
-            return said
-        if registered_first and _is_final_norm(parent, kid):
+    def _runs_first(self, parent: Node, child: Node, registered_first: bool) -> bool:
+        by_name = _named_as_first(child)
+        if by_name is not None:
+            return by_name
+        if registered_first and _is_final_norm(parent, child):
             self.doubts.append(
-                f'{kid.path} is registered before the blocks, but is taken for the final norm'
+                f'{child.path} is registered before the blocks, but is taken for the final norm'
             )
             return False
-        is_list = isinstance(kid.module, nn.ModuleList) and kid.weights > 1
-        is_large = kid.weights >= max(self.weights, 2)
+        is_list = isinstance(child.module, nn.ModuleList) and child.weights > 1
+        is_large = child.weights >= max(self.weights, 2)
         # A large head is usual, but a large stem may be the real trunk.
-        if registered_first and (is_list or is_large) and not words(kid.name) & DOWN_WORDS:
+        if registered_first and (is_list or is_large) and not words(child.name) & DOWN_WORDS:
             self.doubts.append(
-                f'the blocks are taken to be those in {self.stack.label}, and all of {kid.path} '
+                f'the blocks are taken to be those in {self.stack.label}, and all of {child.path} '
                 'for a part of the stem'
             )
         return registered_first
 
-    def _within_stage(self, stage: Node, kid: Node, position: int) -> int:
+    def _within_stage(self, stage: Node, child: Node, position: int) -> int:
         """Downsampling that the first stage lacks opens a stage; if the last lacks it, it ends."""
         if stage not in self.stages:
             return position
         in_first, in_last = (
-            any(other.name == kid.name for other in self.stack.stages[i][0].kids) for i in (0, -1)
+            any(other.name == child.name for other in self.stack.stages[i][0].children)
+            for i in (0, -1)
         )
-        if in_first != in_last and not kid.is_norm:
+        if in_first != in_last and not child.is_norm:
             return self.span[stage][in_first]
-        return self.span[stage][0] if _says_first(kid) else position
+        return self.span[stage][0] if _named_as_first(child) else position
 
     def _put_companions(self, node: Node) -> None:
         """Place what has a member for each stage (`downsample_layers`) or block (`norms`)."""
         staged = len(self.stack.stages) > 1
         starts = self.starts if staged else list(range(len(self.index) + 1))
         for name, members in self._series(node).items():
-            said, missing = words(name), len(starts) - 1 - len(members)
-            if said & (_OUTPUT_WORDS | {'stem'}) or missing not in (0, 1):
+            name_words, missing = words(name), len(starts) - 1 - len(members)
+            if name_words & (_OUTPUT_WORDS | {'stem'}) or missing not in (0, 1):
                 continue
-            if said & DOWN_WORDS or (staged and said & _INPUT_WORDS):
-                follows = missing or said & {'transition', 'transitions'}
+            if name_words & DOWN_WORDS or (staged and name_words & _INPUT_WORDS):
+                follows = missing or name_words & {'transition', 'transitions'}
                 for names, start in zip(members, starts[1:] if follows else starts):
                     self._put(names, start)
             elif (
-                not (staged or missing or said & (_TOKEN_WORDS | _INPUT_WORDS)) and len(members) > 1
+                not (staged or missing or name_words & (_TOKEN_WORDS | _INPUT_WORDS))
+                and len(members) > 1
             ):
                 for index, names in enumerate(members):
                     self._put(names, index, inside=True)
@@ -181,7 +183,11 @@ class _Placer:
 
     def _series(self, node: Node) -> dict[str, list[list[str]]]:
         """Return the numbered things beside the blocks, as the tensor names of each member."""
-        beside = {k for k in node.kids if k not in self.span and self.foreign.isdisjoint(k.names)}
+        beside = {
+            child
+            for child in node.children
+            if child not in self.span and self.foreign.isdisjoint(child.names)
+        }
         series = {
             prefix: [member.names for member in run]
             for prefix, run in node.runs().items()
@@ -190,11 +196,11 @@ class _Placer:
         for name in node.own:
             if (parts := split_number(name)) and words(name) & _INPUT_WORDS:  # pos_embed1, ...
                 series.setdefault(parts[0], []).append([join(node.path, name)])
-        for kid in node.kids:
+        for child in node.children:
             # A Sequential runs in one piece, though some keep their downsampling layers in one.
-            is_list = isinstance(kid.module, nn.ModuleList) or words(kid.name) & DOWN_WORDS
-            if kid in beside and kid.is_container and is_list:
-                series[kid.name] = [member.names for member in kid.kids]
+            is_list = isinstance(child.module, nn.ModuleList) or words(child.name) & DOWN_WORDS
+            if child in beside and child.is_container and is_list:
+                series[child.name] = [member.names for member in child.children]
         return series
 
 

@@ -14,7 +14,8 @@ _NUMBERED = re.compile(r'(.*?)(\d+)')
 
 
 def words(name: str) -> set[str]:
-    """
+    """Split a name into its lower-case words.
+
     >>> sorted(words('encoder.embLayerNorm_2'))
     ['emb', 'encoder', 'layer', 'norm']
     """
@@ -22,7 +23,8 @@ def words(name: str) -> set[str]:
 
 
 def split_number(name: str) -> tuple[str, int] | None:
-    """
+    """Split off the number that ends a name, if there is one.
+
     >>> split_number('layer12'), split_number('3'), split_number('head')
     (('layer', 12), ('', 3), None)
     """
@@ -42,7 +44,7 @@ class Node:
             head, _, rest = name.partition('.')
             if rest:
                 below.setdefault(head, {})[rest] = shape
-        self.kids = [
+        self.children = [
             Node(child, below[key], join(path, key))
             for key, child in children(module)
             if key in below
@@ -60,9 +62,10 @@ class Node:
     @cached_property
     def weights(self) -> int:
         """The number of matrices and kernels below: 0 for a norm, 1 for a layer, else a block."""
-        if 'Norm' in self.kind.__name__ and not self.kids:
+        if 'Norm' in self.kind.__name__ and not self.children:
             return 0  # a LayerNorm over several axes has a matrix
-        return sum(len(s) > 1 for s in self.own.values()) + sum(kid.weights for kid in self.kids)
+        own = sum(len(shape) > 1 for shape in self.own.values())
+        return own + sum(child.weights for child in self.children)
 
     @property
     def is_container(self) -> bool:
@@ -74,8 +77,10 @@ class Node:
 
     def runs(self) -> dict[str, list['Node']]:
         """Return the numbered children, in numerical order, by what precedes the number."""
-        numbered = [(parts, kid) for kid in self.kids if (parts := split_number(kid.name))]
+        numbered = [
+            (parts, child) for child in self.children if (parts := split_number(child.name))
+        ]
         runs: dict[str, list[Node]] = {}
-        for (prefix, _), kid in sorted(numbered, key=lambda item: item[0][1]):
-            runs.setdefault(prefix, []).append(kid)
+        for (prefix, _), child in sorted(numbered, key=lambda item: item[0][1]):
+            runs.setdefault(prefix, []).append(child)
         return runs

@@ -32,14 +32,14 @@ class HiddenMatrices(Rule):
         inner = [layer for layer in layers if layer.tensor not in ends and layer.takes]
         ends |= {layer.tensor: 'an output layer' for layer in _outputs(inner)}
         for tensor in context.tensors:
-            reason = _not_a_layers_matrix(tensor) or ends.get(tensor)
+            reason = _why_not_a_layers_matrix(tensor) or ends.get(tensor)
             options = {'use_muon': reason is None}
             if is_matrix(tensor.shape) and _is_transposed(tensor.module):
                 options['transposed'] = True
             yield tensor, Effect(reason=reason or 'a hidden matrix', options=options)
 
 
-def _not_a_layers_matrix(tensor: TensorInfo) -> str | None:
+def _why_not_a_layers_matrix(tensor: TensorInfo) -> str | None:
     if tensor.ndim < 2:
         return 'a flat tensor'
     if _is_embedding(tensor):
@@ -57,9 +57,9 @@ def _is_embedding(tensor: TensorInfo) -> bool:
 
 def _is_weight(tensor: TensorInfo) -> bool:
     """Layers of all makes call it so: `weight`, `in_proj_weight`, `weight_hh_l0`, `lora_A`."""
-    said = words(tensor.name.rpartition('.')[2])
+    name_words = words(tensor.name.rpartition('.')[2])
     is_norm = 'Norm' in type(tensor.module).__name__
-    return bool(said & {'weight', 'lora'}) and not (said & STEM_WORDS or is_norm)
+    return bool(name_words & {'weight', 'lora'}) and not (name_words & STEM_WORDS or is_norm)
 
 
 def _is_transposed(module: nn.Module) -> bool:
@@ -120,20 +120,21 @@ def _inputs(layers: list[_Layer]) -> Iterator[_Layer]:
 
 def _outputs(layers: list[_Layer]) -> list[_Layer]:
     """Return the layers that give a width which no other takes, those named so, and the last."""
-    taken = {layer.takes for layer in layers}
+    if not layers:
+        return []
+    last, taken = layers[-1], {layer.takes for layer in layers}
     found = []
-    for layer, after in zip(layers, [*layers[1:], *layers[-1:]]):
+    for layer, after in zip(layers, [*layers[1:], last]):
         is_fused = layer.gives % layer.takes == 0  # queries, keys and values in one, say
         is_flattened = layer.tensor.ndim > after.tensor.ndim and after.takes % layer.gives == 0
-        said = words(layer.tensor.name.rpartition('.')[0].rpartition('.')[2])
-        feeds_next = after.takes == layer.gives != layer.takes  # the first half of a head
-        is_named = bool(said & _OUTPUT_WORDS) and not feeds_next
+        module_name = layer.tensor.name.rpartition('.')[0].rpartition('.')[2]
+        is_first_half = after.takes == layer.gives != layer.takes  # of a head with two layers
+        is_named = bool(words(module_name) & _OUTPUT_WORDS) and not is_first_half
         is_used = layer.gives in taken or is_fused or is_flattened
         if not layer.block and (is_named or not is_used):
             found.append(layer)
-    for last in layers[-1:]:
-        # Some heads register their output layer before the layers that feed it.
-        feeds = any(other.takes == last.gives for other in found)
-        if not (feeds or _fits_block(last, layers, last.gives)):
-            found.append(last)
+    # Some heads register their output layer before the layers that feed it.
+    feeds = any(other.takes == last.gives for other in found)
+    if not (feeds or _fits_block(last, layers, last.gives)):
+        found.append(last)
     return found

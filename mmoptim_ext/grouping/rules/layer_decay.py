@@ -1,7 +1,6 @@
 """Layer-wise lr decay: asks the model or a map for the layers, and turns them into effects."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from ..layers.maps import BlocksMap, LayerMap
 from ..layers.protocols import PROTOCOLS, offered_by
 from ..layers.search import Search
 from ..layers.stacks import SeveralTowers
-from ..tensors import TensorInfo, join, relative
+from ..tensors import TensorInfo, common_parent, join, relative
 from .patterns import with_segments
 from .selectors import Selector
 
@@ -34,6 +33,8 @@ def _layer_map(cfg: Any) -> LayerMap | None:
 
 @dataclass(frozen=True)
 class _Answer:
+    """The lr factors of one tower, as the model or a map gives them."""
+
     source: str  # who gave it
     path: str  # the module that it covers
     factors: Mapping[str, float]  # by name within that module
@@ -90,6 +91,7 @@ class LayerDecayRule(Rule):
                     yield tensor, effects[factor]
 
     def _effect(self, factor: float, source: str) -> Effect:
+        # Adding 0 turns -0.0 into 0.
         power = f' ** {round(math.log(factor, self.rate), 3) + 0:g}' if factor > 0 else ''
         floor = ', raised to min_lr_scale' if factor < self.min_lr_scale else ''
         return Effect(
@@ -162,7 +164,7 @@ class LayerDecayRule(Rule):
                     read, names = PROTOCOLS[method], list(first_names.values())
                     factors = read(getattr(module, method), names, self.rate)
                     return _Answer(f'{join(path, method)}()', path, factors)
-            path = search.backbone(path) or search.speaker(path)
+            path = search.backbone(path) or search.self_describing(path)
         return None
 
     def _ask_map(self, search: Search, root: str) -> _Answer:
@@ -187,8 +189,7 @@ def _below(root: str, tensors: list[TensorInfo]) -> list[TensorInfo]:
 
 def _root_of(search: Search, names: list[str]) -> str:
     """Return the innermost module that holds all the names, or a mere wrapper around it."""
-    columns = zip(*(name.split('.')[:-1] for name in names))
-    root = '.'.join(c[0] for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns))
+    root = common_parent(names)
     size = len(search.tensors_in(root))
     while root and len(search.tensors_in(parent := root.rpartition('.')[0])) == size:
         root = parent

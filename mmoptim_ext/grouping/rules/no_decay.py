@@ -63,22 +63,25 @@ class ModelDeclared(Rule):
     """Asks the model, and every part of it, for `no_weight_decay()` and `..._keywords()`."""
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        offers: dict[str, dict[str, list[str]]] = {}
+        declared: dict[str, dict[str, list[str]]] = {}
         for path, (*_, module) in walk(context.model):
             for method in ('no_weight_decay', 'no_weight_decay_keywords'):
                 if callable(getattr(type(module), method, None) or vars(module).get(method)):
                     entries = getattr(module, method)() or ()
                     entries = [entries] if isinstance(entries, str) else list(entries)
-                    offers.setdefault(path, {})[method] = entries
-        for tensor in context.tensors if offers else ():
-            if lister := self._lister(tensor.name.split('.'), offers):
-                yield tensor, _no_decay(f'listed by {lister}()')
+                    declared.setdefault(path, {})[method] = entries
+        if not declared:
+            return
+        for tensor in context.tensors:
+            if source := self._listed_by(tensor.name.split('.'), declared):
+                yield tensor, _no_decay(f'listed by {source}()')
 
     @staticmethod
-    def _lister(segments: list[str], offers: dict[str, dict[str, list[str]]]) -> str | None:
+    def _listed_by(segments: list[str], declared: dict[str, dict[str, list[str]]]) -> str | None:
+        """Return the outermost method that lists the tensor with this name, if any does."""
         for cut in range(len(segments)):
             path, name = '.'.join(segments[:cut]), '.'.join(segments[cut:])
-            for method, entries in offers.get(path, {}).items():
+            for method, entries in declared.get(path, {}).items():
                 test = str.__contains__ if method.endswith('keywords') else fnmatch.fnmatchcase
                 if any(test(name, entry) for entry in entries):
                     return join(path, method)

@@ -13,14 +13,12 @@ from .patterns import with_regex, with_segments
 SELECTOR_KEYS = ('match', 'regex', 'module', 'min_ndim', 'max_ndim', 'exclude')
 
 
-def name_runs(tensors: Iterable[TensorInfo], length: int) -> set[str]:
-    """Return every run of `length` segments in the names, to suggest a spelling from."""
-    split = [name.split('.') for tensor in tensors for name in tensor.names]
-    return {'.'.join(s[i : i + length]) for s in split for i in range(len(s) - length + 1)}
-
-
 def suggest_name(pattern: str, tensors: Iterable[TensorInfo]) -> str:
-    return suggest(pattern, sorted(name_runs(tensors, pattern.strip('.').count('.') + 1)))
+    """Suggest a spelling, from the runs of as many segments in the tensors' names."""
+    length = pattern.strip('.').count('.') + 1
+    split = [name.split('.') for tensor in tensors for name in tensor.names]
+    runs = {'.'.join(s[i : i + length]) for s in split for i in range(len(s) - length + 1)}
+    return suggest(pattern, sorted(runs))
 
 
 def spelling_hint(pattern: str, context: Context) -> str:
@@ -73,20 +71,20 @@ class Selector:
             if (tensor := tensors[name]) not in excluded
             and self.min_ndim <= tensor.ndim <= self.max_ndim
         }
-        dead = [
+        unmatched = [
             f'No name has the whole segments {text!r}.{spelling_hint(text, context)}'
             for text in found
             if not found[text]
         ]
-        dead += [
+        unmatched += [
             f'No module with tensors is a {name}.'
             + suggest(name, sorted(frozenset().union(*context.classes.values())))
             for name in self.modules
             if not any(name in classes for classes in context.classes.values())
         ]
         if not selected:
-            raise ConfigError(f'{self.label} selects no tensor. {" ".join(dead)}'.strip())
-        for message in dead:
+            raise ConfigError(f'{self.label} selects no tensor. {" ".join(unmatched)}'.strip())
+        for message in unmatched:
             context.warn(f'{self.label}: {message}')
         return selected
 

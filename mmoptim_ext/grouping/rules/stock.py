@@ -86,39 +86,38 @@ class StockRule(Rule):
             custom = next((effect for key, effect in self.custom.items() if key in name), None)
             lr_key = decay_key = None
             if by_key and (custom is None or self.forced):
-                lr_key, decay_key = (
-                    next((key for key, holds in candidates if holds and key in by_key), None)
-                    for candidates in self._candidates(tensor)
-                )
+                lr_key, decay_key = self._keys_for(tensor)
             if custom is not None:  # a forced key takes the place of the entry's value
                 custom = replace(custom, lr_mult=1, lr=None) if lr_key else custom
                 custom = replace(custom, decay_mult=1, weight_decay=None) if decay_key else custom
                 yield tensor, custom
             yield from ((tensor, by_key[key]) for key in (lr_key, decay_key) if key)
-        self._review(context)
+        self._warn_of_unused_keys(context)
 
-    @staticmethod
-    def _candidates(tensor: TensorInfo) -> list[list[tuple[str, bool]]]:
-        """For the lr and for the decay: the keys in order of precedence, and whether each fits."""
+    def _keys_for(self, tensor: TensorInfo) -> tuple[str | None, str | None]:
+        """Return the key that sets a tensor's lr, and the one that sets its decay."""
         module, chain = tensor.module, tensor.owners[0]
         prefix, _, leaf = tensor.name.rpartition('.')
         in_dcn = len(chain) > 1 and is_mmcv_dcn(chain[-2])
         is_norm = bool(class_names(type(module)) & _NORMS)
         is_conv = isinstance(module, nn.Conv2d)
-        return [
-            [
-                ('dcn_offset_lr_mult', in_dcn and is_conv and 'conv_offset' in prefix),
-                ('bias_lr_mult', leaf == 'bias' and not is_norm and not in_dcn),
-            ],
-            [
-                ('norm_decay_mult', is_norm),
-                ('bias_decay_mult', leaf == 'bias' and not in_dcn),
-                ('dwconv_decay_mult', is_conv and module.in_channels == module.groups),
-                ('flat_decay_mult', tensor.ndim == 1 and not in_dcn),
-            ],
-        ]
+        lr_key = self._first_given(
+            dcn_offset_lr_mult=in_dcn and is_conv and 'conv_offset' in prefix,
+            bias_lr_mult=leaf == 'bias' and not is_norm and not in_dcn,
+        )
+        decay_key = self._first_given(
+            norm_decay_mult=is_norm,
+            bias_decay_mult=leaf == 'bias' and not in_dcn,
+            dwconv_decay_mult=is_conv and module.in_channels == module.groups,
+            flat_decay_mult=tensor.ndim == 1 and not in_dcn,
+        )
+        return lr_key, decay_key
 
-    def _review(self, context: Context) -> None:
+    def _first_given(self, **applies: bool) -> str | None:
+        """Return the first key that both applies and is in the config."""
+        return next((key for key in applies if applies[key] and key in self.factors), None)
+
+    def _warn_of_unused_keys(self, context: Context) -> None:
         names = [_full_name(tensor) for tensor in context.tensors]
         for key, effect in self.custom.items():
             if not any(key in name for name in names):

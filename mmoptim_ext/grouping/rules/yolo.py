@@ -13,7 +13,7 @@ from ..plan import Entry
 from ..tensors import TensorInfo, class_names, list_tensors
 
 _HOOK = 'YOLOv5ParamSchedulerHook'
-_BIASES = 2  # the index of their group
+_WEIGHTS, _NORMS, _BIASES = range(3)  # the indices of mmyolo's groups
 
 
 def yolo_kind(tensor: TensorInfo) -> int:
@@ -21,7 +21,8 @@ def yolo_kind(tensor: TensorInfo) -> int:
     leaf = tensor.name.rpartition('.')[2]
     if leaf == 'bias':
         return _BIASES
-    return int(leaf != 'weight' or '_NormBase' in class_names(type(tensor.module)))
+    is_weight = leaf == 'weight' and '_NormBase' not in class_names(type(tensor.module))
+    return _WEIGHTS if is_weight else _NORMS
 
 
 def is_known_to_mmyolo(tensor: TensorInfo) -> bool:
@@ -30,7 +31,7 @@ def is_known_to_mmyolo(tensor: TensorInfo) -> bool:
 
 
 class WeightsOnly(Rule):
-    stage = 1  # to see which tensors the user's rules have seen to
+    stage = 1  # to see which tensors the user's rules select
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
         unknown = [
@@ -46,14 +47,14 @@ class WeightsOnly(Rule):
                 f'rules=[dict(match={leaves}, freeze=True)], or the same with freeze=False.'
             )
         effect = Effect(reason='not the weight of a convolution or linear layer', decay_mult=0)
-        return [(tensor, effect) for tensor in context.tensors if yolo_kind(tensor)]
+        return [(tensor, effect) for tensor in context.tensors if yolo_kind(tensor) != _WEIGHTS]
 
 
 def biases_third(groups: list[list[Entry]]) -> list[list[Entry]]:
     """Split groups by kind, in mmyolo's order, with the largest group of biases at its place."""
     weights, norms, biases = (
         [part for group in groups if (part := [e for e in group if yolo_kind(e.tensor) == kind])]
-        for kind in range(3)
+        for kind in (_WEIGHTS, _NORMS, _BIASES)
     )
     others = weights + norms
     if biases and len(others) == 1 and len(others[0]) > 1:  # no norm trains, so fill their place
