@@ -25,10 +25,6 @@ from toy_runs import VALIDATION, ToyNet, loader, optim, weights, write_config
 from mmoptim_ext import ConfigError, load_checkpoint
 from mmoptim_ext.cli import main
 
-# This registers DeepSpeed's optimizers, and raises for a second strategy in one process.
-_register = mmengine._strategy.deepspeed.register_deepspeed_optimizers
-mmengine._strategy.deepspeed.register_deepspeed_optimizers = functools.cache(_register)
-
 STRATEGIES = dict(
     ddp=dict(type='DDPStrategy'),
     ddp_zero=dict(type='DDPStrategy'),
@@ -53,15 +49,8 @@ OPTIMIZERS = OPTIMIZERS | dict(
     adagrad=dict(type='Adagrad', lr=0.01, weight_decay=0.1, lr_decay=0.1),
     muon=dict(type='FastMuon', lr=0.01, weight_decay=0.1),
 )
-FOR_EVERY_ENGINE = [
-    'matches_ddp',
-    'resumes_exactly',
-    'follows_a_changed_config',
-    'starts_from_weights_that_partly_fit',
-    'skips_bad_updates',
-    'saves_on_a_signal',
-    'ranks_make_the_same_calls',
-]
+ESSENTIAL = ['matches_ddp', 'skips_bad_updates', 'saves_on_a_signal', 'ranks_make_the_same_calls']
+FURTHER = ['follows_a_changed_config', 'starts_from_weights_that_partly_fit']
 RUN = dict(
     runner_type='FlexibleRunner',
     model=dict(type='OddNet'),
@@ -416,4 +405,8 @@ def refuses(folder, engine):
 
 
 if __name__ == '__main__':
+    # This registers DeepSpeed's optimizers, and raises for a second strategy in one process.
+    stock = mmengine._strategy.deepspeed
+    stock.register_deepspeed_optimizers = functools.cache(stock.register_deepspeed_optimizers)
+    mmengine._strategy.base.collect_env = dict  # it starts compilers, to log their versions
     run_named_cases(globals())

@@ -7,7 +7,7 @@ import strategy_cases
 import torch
 from distributed_cases import OPTIMIZERS, run_cases
 from mmengine.optim import OptimWrapper
-from strategy_cases import FOR_EVERY_ENGINE
+from strategy_cases import ESSENTIAL, FURTHER
 from toy_runs import ToyNet, build
 
 needs_deepspeed = pytest.mark.skipif(
@@ -32,7 +32,10 @@ class ColossalAIOptimWrapper(OptimWrapper):
 @pytest.mark.parametrize('engine', OWN_CASES)
 def test_on_two_ranks_and_then_on_three(tmp_path, engine):
     own = 'takes_deepspeeds_own_keys', 'resumes_the_stock_strategys_folder'
-    cases = [f'{case}:{engine}' for case in [*FOR_EVERY_ENGINE, *own, 'resumes_exactly_in_float16']]
+    cases = [
+        f'{case}:{engine}'
+        for case in [*ESSENTIAL, *FURTHER, *own, 'resumes_exactly', 'resumes_exactly_in_float16']
+    ]
     cases += [f'resumes_exactly:{engine}_bf16', f'trains_the_shipped_config:deepspeed_{engine}']
     options = dict(script=strategy_cases.__file__, DS_ACCELERATOR='cpu', TORCHDYNAMO_DISABLE='1')
     # The first run compiles DeepSpeed's CPU kernels.

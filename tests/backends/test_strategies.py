@@ -1,32 +1,40 @@
 """FSDP and ZeRO from a config, on real gloo ranks. The checks are in strategy_cases.py."""
 
-import importlib.util
-import re
+import os
 
 import pytest
 import strategy_cases
 import torch
 from distributed_cases import run_cases
-from strategy_cases import FOR_EVERY_ENGINE, RUN, assert_same_run, first, recipe
+from strategy_cases import ESSENTIAL, FURTHER, RUN, assert_same_run, first, recipe
 from toy_runs import Messages, loader, write_config
 
 from mmoptim_ext.cli import main
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < '2.6', reason='FSDP needs a GPU on this torch')
 CASES = [
-    *(f'{case}:ddp_zero' for case in FOR_EVERY_ENGINE if not re.search('exactly|weights', case)),
-    *(
-        f'{case}:{engine}'
-        for engine in ('fsdp1', 'fsdp2')
-        for case in (*FOR_EVERY_ENGINE, 'scales_the_loss_as_ddp_does', 'refuses')
-    ),
-    *(f'matches_ddp:fsdp1:{optimizer}' for optimizer in ('lamb', 'adagrad')),
-    *(f'matches_ddp:fsdp2:{optimizer}' for optimizer in ('lamb', 'muon')),
+    *(f'{case}:{engine}' for engine in ('fsdp1', 'fsdp2') for case in ESSENTIAL),
+    'resumes_exactly:fsdp1',
+    'resumes_exactly:fsdp2_bf16',
+    'refuses:fsdp1',
+    'refuses:fsdp2',
+    'matches_ddp:fsdp1:lamb',
     'keeps_the_last_finite_checkpoint:fsdp2',
 ]
-CASES[CASES.index('resumes_exactly:fsdp2')] += '_bf16'
-if importlib.util.find_spec('sklearn') and importlib.util.find_spec('mmcv'):
-    CASES += ['trains_the_shipped_config:fsdp', 'trains_the_shipped_config:fsdp2']
+if os.environ.get('ALL_BACKEND_CASES'):  # scripts/test_deepspeed.sh sets this
+    CASES += [
+        *(f'{case}:ddp_zero' for case in (*ESSENTIAL, 'follows_a_changed_config')),
+        *(
+            f'{case}:{engine}'
+            for engine in ('fsdp1', 'fsdp2')
+            for case in (*FURTHER, 'scales_the_loss_as_ddp_does')
+        ),
+        'matches_ddp:fsdp1:adagrad',
+        'matches_ddp:fsdp2:lamb',
+        'matches_ddp:fsdp2:muon',
+        'trains_the_shipped_config:fsdp',
+        'trains_the_shipped_config:fsdp2',
+    ]
 
 
 @needs_fsdp
