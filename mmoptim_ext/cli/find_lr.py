@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from mmengine.config import Config, ConfigDict
+from mmengine.config import Config
 from mmengine.dist import is_main_process
 
 from ..checks import ConfigError, count, number
@@ -18,7 +18,7 @@ from ..find_lr.suggestion import Curve, suggest_lr
 from ..find_lr.sweep import Sweep
 from .config import add_config_arguments
 from .output import reserving_stdout, writing
-from .runners import open_runner, resume_arguments, runner_config
+from .runners import open_runner, require_training, resume_arguments, runner_config, wrapper_cfgs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,20 +35,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(work_dir=None)
 
 
-def _wrappers(cfg: Config) -> dict[str, ConfigDict]:
-    """Return each optimizer wrapper's config by name, or a lone one under ''."""
-    top = cfg.optim_wrapper
-    if 'optimizer' in top:
-        return {'': top}
-    return {name: v for name, v in top.items() if isinstance(v, Mapping) and 'optimizer' in v}
-
-
 def _present_lrs(cfg: Config) -> dict[str, float]:
     """Return each optimizer's lr, with 0 where the config gives none."""
-    for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
-        if not cfg.get(key):
-            raise ConfigError(f'{cfg.filename} has no {key!r}, which training needs.')
-    optimizers = {name: wrapper.optimizer for name, wrapper in _wrappers(cfg).items()}
+    require_training(cfg)
+    optimizers = {name: wrapper.optimizer for name, wrapper in wrapper_cfgs(cfg).items()}
     if not optimizers or not all(isinstance(o, Mapping) for o in optimizers.values()):
         raise ConfigError("optim_wrapper needs an 'optimizer' that is a dict.")
     return {name: number('optimizer.lr', o.get('lr', 0)) for name, o in optimizers.items()}
@@ -74,7 +64,7 @@ def _sweep(
     cfg = copy.deepcopy(cfg)
     _keep_only_training(cfg, stack.enter_context(tempfile.TemporaryDirectory()))
     # Slightly off, so that no group with an absolute lr is merged with one that follows the base.
-    built_lr = _wrappers(cfg)[name].optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
+    built_lr = wrapper_cfgs(cfg)[name].optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
     resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
     resuming |= dict(save_on_signal=False, save_every_minutes=None)
     runner = stack.enter_context(open_runner(cfg, resuming))

@@ -39,7 +39,7 @@ SPELLINGS = {
 }
 # MMEngine does arithmetic on these as they come, some of them only after the first epoch.
 _COUNT = re.compile(
-    r'(\w+_dataloader|train_cfg|randomness|default_hooks\.\w+|optim_wrapper)\.(batch_size|'
+    r'((train|val)_dataloader|train_cfg|randomness|default_hooks\.\w+|optim_wrapper)\.(batch_size|'
     r'num_workers|max_epochs|max_iters|(val_)?interval|max_keep_ckpts|seed|accumulative_counts)'
 )
 

@@ -18,7 +18,7 @@ from ..hooks.ranges import RangesHook
 from ..hooks.resume import SafeResumeHook
 from ..hooks.zero import ZeroCheckpointHook
 from ..logs import warn
-from ..registry import lookup
+from ..registry import class_name, lookup
 from .advice import SchedulerAdviceHook
 from .config import add_config_arguments, load_config
 from .keys import unread_keys
@@ -37,8 +37,21 @@ def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
 
 def type_name(cfg: Any) -> str:
     """Return the name of the class in `dict(type=...)`, in either style of config."""
-    kind = cfg.get('type', '') if isinstance(cfg, Mapping) else cfg
-    return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
+    return class_name(cfg.get('type', '') if isinstance(cfg, Mapping) else cfg)
+
+
+def wrapper_cfgs(cfg: Config) -> dict[str, Any]:
+    """Return each optimizer wrapper's config by name, or a lone one under ''."""
+    top = cfg.optim_wrapper
+    if 'optimizer' in top:
+        return {'': top}
+    return {name: v for name, v in top.items() if isinstance(v, Mapping) and 'optimizer' in v}
+
+
+def require_training(cfg: Config) -> None:
+    for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
+        if not cfg.get(key):
+            raise ConfigError(f'{cfg.filename} has no {key!r}, which training needs.')
 
 
 def resume_arguments(cfg: Config, **flags: Any) -> dict[str, Any]:

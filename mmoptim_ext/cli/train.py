@@ -10,7 +10,15 @@ from ..checkpoints.files import find_resumable
 from ..checkpoints.unpickling import peek
 from ..checks import ConfigError
 from ..logs import warn
-from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config, type_name
+from .runners import (
+    add_runner_arguments,
+    open_runner,
+    require_training,
+    resume_arguments,
+    runner_config,
+    type_name,
+    wrapper_cfgs,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _use_mixed_precision(cfg: Config) -> None:
-    top = cfg.optim_wrapper
-    members = [v for v in top.values() if isinstance(v, dict) and 'optimizer' in v]
-    for wrapper in [top] if 'optimizer' in top else members:
+    for wrapper in wrapper_cfgs(cfg).values():
         name = type_name(wrapper) or 'OptimWrapper'
         if name not in ('OptimWrapper', 'AmpOptimWrapper', 'AutocastOptimWrapper'):
             raise ConfigError(f'--amp cannot replace {name}; set its own precision instead.')
@@ -77,9 +83,7 @@ def _keep_seed(cfg: Config) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cfg = runner_config(args)
-    for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
-        if not cfg.get(key):
-            raise ConfigError(f'{args.config} has no {key!r}, which training needs.')
+    require_training(cfg)
     if args.amp:
         _use_mixed_precision(cfg)
     if args.auto_scale_lr:
