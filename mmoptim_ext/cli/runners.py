@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from mmengine.config import Config
 from mmengine.device import get_device
+from mmengine.fileio import load
 from mmengine.hooks import Hook
 from mmengine.registry import RUNNERS
 
@@ -19,6 +20,7 @@ from ..hooks.resume import SafeResumeHook
 from ..hooks.zero import ZeroCheckpointHook
 from ..logs import warn
 from ..registry import class_name, lookup
+from ..strategies.deepspeed import zero_refusal
 from .advice import SchedulerAdviceHook
 from .config import add_config_arguments, load_config
 from .keys import unread_keys
@@ -82,10 +84,24 @@ def runner_config(args: argparse.Namespace) -> Config:
     return cfg
 
 
+def _can_be_gathered(strategy: Mapping[str, Any]) -> bool:
+    """Say whether our subclass can take this config. `mmengine.` before the name declines it."""
+    if isinstance(strategy['type'], str) and strategy['type'].startswith('mmengine.'):
+        return False
+    if type_name(strategy) == 'FSDPStrategy':
+        return (strategy.get('model_wrapper') or {}).get('use_orig_params') is not False
+    given = strategy.get('config') or {}
+    given = load(given, 'json') if isinstance(given, str) else given
+    return not zero_refusal(strategy.get('zero_optimization') or given.get('zero_optimization', {}))
+
+
 def _mend_strategy(cfg: Config) -> None:
     """MMEngine's own FSDP strategy cannot resume, and its DeepSpeed strategy calls no hook."""
-    if (name := type_name(cfg.get('strategy'))) in ('FSDPStrategy', 'DeepSpeedStrategy'):
+    name = type_name(cfg.get('strategy'))
+    if name in ('FSDPStrategy', 'DeepSpeedStrategy') and _can_be_gathered(cfg.strategy):
         cfg.strategy.type = f'Safe{name}'
+    elif name in ('FSDPStrategy', 'DeepSpeedStrategy'):
+        warn(f"MMEngine's own {name} runs this config, so a resume will not be exact.")
     if cfg.get('strategy') and type_name(cfg.get('runner_type', 'Runner')) == 'Runner':
         warn(f"Runner ignores the strategy {name}. Add runner_type = 'FlexibleRunner'.")
 

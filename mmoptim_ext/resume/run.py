@@ -28,7 +28,7 @@ class Loaded:
     """
 
     iteration: int | None = None
-    record: dict[str, Any] = field(default_factory=lambda: dict(parts={}))
+    record: dict[str, Any] = field(default_factory=lambda: dict(parts={}, mid_epoch=False))
     caveats: list[str] = field(default_factory=list)
 
 
@@ -85,8 +85,12 @@ class Run(Hook):
             for hook in (self, *self.parts):
                 runner.register_hook(hook)
                 stack.callback(runner.hooks.remove, hook)
-            if self.loaded and not 0 < runner.iter == self.loaded.iteration:
+            if not runner.iter:
                 self.loaded = None  # it was `load_from`
+            elif self.loaded is None or self.loaded.iteration != runner.iter:
+                self.loaded = (
+                    Loaded()
+                )  # MMEngine's DeepSpeedStrategy resumes without a word to hooks
             for part in self.parts:
                 part.run, part.runner = self, runner
                 part.attach(runner, stack)
@@ -96,7 +100,7 @@ class Run(Hook):
         warn(f'This resume is not exact: {reason}.')
 
     def before_train(self, runner: Runner) -> None:
-        self.handover.start(runner, is_resumed=self.loaded is not None)
+        self.handover.start(runner, is_resumed=bool(self.loaded and self.loaded.iteration))
         self._is_counted = True
         if self.loaded is None:
             return

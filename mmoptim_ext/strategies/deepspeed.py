@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,15 @@ from .deepspeed_step import DeepSpeedEngineOptimWrapper, EngineStep
 _WRAPPERS = ('OptimWrapper', 'DeepSpeedOptimWrapper')
 
 
+def zero_refusal(zero: Mapping[str, Any]) -> str | None:
+    """Say why the state under this `zero_optimization` cannot be gathered, if it cannot."""
+    if not zero.get('stage'):
+        return 'Without ZeRO, DeepSpeed shards nothing. Use DDPStrategy.'
+    if (zero.get('offload_optimizer') or {}).get('device') == 'nvme':
+        return "Optimizer state on NVMe cannot be gathered. Use device='cpu'."
+    return None
+
+
 @register(STRATEGIES)
 class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
     """MMEngine's `DeepSpeedStrategy`, with exact resuming. Our commands use it in its place.
@@ -37,11 +46,8 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        zero = self.config.get('zero_optimization', {})
-        if not zero.get('stage'):
-            raise ConfigError('Without ZeRO, DeepSpeed shards nothing. Use DDPStrategy.')
-        if (zero.get('offload_optimizer') or {}).get('device') == 'nvme':
-            raise ConfigError("Optimizer state on NVMe cannot be gathered. Use device='cpu'.")
+        if refusal := zero_refusal(self.config.get('zero_optimization', {})):
+            raise ConfigError(refusal)
         self._step: EngineStep | None = None
 
     def _wrap_model(self, model: nn.Module) -> nn.Module:
@@ -91,7 +97,10 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         optimizer = self._step and self._step.flat_optimizer
         engine, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=config)
         if engine.has_moe_layers:
-            raise ConfigError("The experts of DeepSpeed's MoE layers cannot be gathered by name.")
+            raise ConfigError(
+                "The experts of DeepSpeed's MoE layers cannot be gathered by name. Use "
+                "MMEngine's own strategy: type='mmengine.DeepSpeedStrategy'."
+            )
         self.model = MMDeepSpeedEngineWrapper(model=engine, inputs_to_half=self._inputs_to_half)
         if self._step is not None:
             self._step.connect(engine)

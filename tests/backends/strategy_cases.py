@@ -385,7 +385,10 @@ def refuses(folder, engine):
     cases = dict(
         fsdp1=[
             *flat,
-            (with_strategy(model_wrapper=dict(use_orig_params=False)), 'use_orig_params'),
+            (
+                with_strategy(type='SafeFSDPStrategy', model_wrapper=dict(use_orig_params=False)),
+                'use_orig_params',
+            ),
         ],
         fsdp2=[flat[1], (with_strategy(units=['Liner']), "Did you mean 'Linear'?")],
         zero2=[
@@ -394,7 +397,10 @@ def refuses(folder, engine):
             (with_optimizer('Adagrad'), 'without its groups'),
             (dict(optim_wrapper=recipe('ddp')), 'freeze_until cannot work under DeepSpeed'),
             (with_strategy(gradient_clipping=2.0), 'optim_wrapper.clip_grad is'),
-            (with_strategy(zero_optimization=dict(stage=0)), 'Use DDPStrategy'),
+            (
+                with_strategy(type='SafeDeepSpeedStrategy', zero_optimization=dict(stage=0)),
+                'Use DDPStrategy',
+            ),
             (dict(optim_wrapper=recipe(engine, wrapper=dict(type='AmpOptimWrapper'))), 'bf16='),
         ],
     )

@@ -6,9 +6,12 @@ import pytest
 import strategy_cases
 import torch
 from distributed_cases import OPTIMIZERS, run_cases
+from mmengine.config import Config
 from mmengine.optim import OptimWrapper
 from strategy_cases import ESSENTIAL, FURTHER
 from toy_runs import ToyNet, build
+
+from mmoptim_ext.cli import runners
 
 needs_deepspeed = pytest.mark.skipif(
     not importlib.util.find_spec('deepspeed'), reason='needs deepspeed'
@@ -75,3 +78,20 @@ def test_under_the_stock_wrapper_lamb_is_refused_once_its_tensors_are_flat():
         group['params'] = [torch.nn.utils.parameters_to_vector(group['params']).detach()]
     with pytest.raises(ValueError, match='FastLamb needs whole tensors, but DeepSpeed'):
         wrapper.get_lr()
+
+
+@pytest.mark.parametrize(
+    ('strategy', 'runs'),
+    [
+        (dict(type='DeepSpeedStrategy', zero_optimization=dict(stage=2)), 'Safe'),
+        (dict(type='DeepSpeedStrategy', config=dict(zero_optimization=dict(stage=3))), 'Safe'),
+        (dict(type='DeepSpeedStrategy'), ''),
+        (dict(type='mmengine.DeepSpeedStrategy', zero_optimization=dict(stage=2)), ''),
+        (dict(type='FSDPStrategy'), 'Safe'),
+        (dict(type='FSDPStrategy', model_wrapper=dict(use_orig_params=False)), ''),
+    ],
+)
+def test_a_config_that_our_subclass_cannot_take_keeps_mmengines_strategy(strategy, runs):
+    cfg = Config(dict(runner_type='FlexibleRunner', strategy=strategy))
+    runners._mend_strategy(cfg)
+    assert cfg.strategy.type == runs + strategy['type']

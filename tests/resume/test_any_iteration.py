@@ -350,3 +350,12 @@ def test_early_stopping_sees_a_score_that_was_saved_as_the_best(tmp_path):
         **every(1, True, save_best='toy/loss') | VALIDATION,
     )
     assert whole.epoch == 5
+
+
+def test_a_resume_that_no_hook_was_told_of_still_finds_its_place_in_the_data(tmp_path):
+    """MMEngine's DeepSpeedStrategy loads so."""
+    whole = train(tmp_path, **by_iteration(9, 4))
+    runner = make_runner(tmp_path / 'again', tmp_path / 'iter_4.pth', **by_iteration(9))
+    runner.hooks[0].after_load_checkpoint = lambda *args, **kwargs: None
+    assert_same_weights(runner.train(), whole)
+    assert 'random state for 0 ranks' in log_of(runner)
