@@ -1,7 +1,12 @@
+import gc
 import uuid
 
 import pytest
 from mmengine.logging import MMLogger
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

@@ -42,8 +42,8 @@ def test_other_spellings_of_the_constructor(tmp_path, spelling):
     [
         (dict(model=dict(type='ToyNett')), "Did you mean 'ToyNet'?"),
         (dict(model=dict(type='ToyNet', dropuot=0.1)), "Did you mean 'dropout'?"),
-        (dict(model=dict(type='FaultyNet', dropuot=0.1)), "Did you mean 'dropout'?"),
-        (dict(model=dict(type='FaultyNet', inner=dict(type='ToyNett'))), "mean 'ToyNet'?"),
+        (dict(model=dict(type='BrokenNet', dropuot=0.1)), "Did you mean 'dropout'?"),
+        (dict(model=dict(type='BrokenNet', inner=dict(type='ToyNett'))), "mean 'ToyNet'?"),
         (dict(train_cfg=dict(type='EpochBasedTrainLoop', by_epoch=True)), 'Only one of'),
         (dict(optim_wrapper=dict(optimizer=dict(type='SGD', lr=-1))), 'Invalid learning rate'),
         (dict(optim_wrapper=optim(optimizer=dict(type=None))), 'None'),
@@ -157,7 +157,7 @@ FAULTS = dict(
 
 
 @MODELS.register_module(force=True)
-class FaultyNet(ToyNet):
+class BrokenNet(ToyNet):
     def __init__(self, fault=None, inner=None, **kwargs):
         super().__init__(**kwargs)
         self.inner = MODELS.build(inner) if inner else FAULTS[fault]()
@@ -174,7 +174,7 @@ class FaultyData(ToyData):
     ('fault', 'error'), [('memory', RuntimeError), ('value', ValueError), ('keyword', TypeError)]
 )
 def test_a_fault_in_a_model_is_a_crash(tmp_path, command, fault, error):
-    path = write_config(tmp_path / 'c.py', model=dict(type='FaultyNet', fault=fault))
+    path = write_config(tmp_path / 'c.py', model=dict(type='BrokenNet', fault=fault))
     with pytest.raises(error):
         main([command, path])
 

@@ -349,10 +349,7 @@ def test_a_schedule_does_not_depend_on_the_garbage_collector():
         return [step['head'] for step in values], [step[None] for step in values]
 
     expected = [1, 1, 1, 1, 0.5, 0.5], [1, 0.75, 0.5, 0.25, 0.125, 0.125]
-    try:
-        assert rates(lambda: None) == rates(gc.freeze) == expected
-    finally:
-        gc.unfreeze()
+    assert rates(lambda: None) == rates(gc.freeze) == expected
 
 
 def test_a_scheduler_may_be_replaced():
