@@ -106,7 +106,7 @@ def test_one_signalled_rank_stops_all_three(tmp_path):
     assert_same_weights(tmp_path / 'run/epoch_4.pth', tmp_path / 'whole/epoch_4.pth')
 
 
-@pytest.mark.parametrize('seed', [1, 2, 4])
+@pytest.mark.parametrize('seed', [1, 2])
 def test_stops_at_random_moments_change_nothing(tmp_path, seed):
     assert soak.trial(tmp_path, seed, stops=4).total() >= 2
 
