@@ -31,4 +31,5 @@ def search_schedulers(*optimizers: object) -> list:
         holders += gc.get_referrers(*attributes)
     kinds = ParamScheduler, LRScheduler, ReduceLROnPlateau
     found = {id(holder): holder for holder in holders if issubclass(type(holder), kinds)}
+    holders.clear()  # it may hold this very frame, and that cycle would keep the schedulers alive
     return [s for s in found.values() if getattr(s, 'optimizer', None) in optimizers]
