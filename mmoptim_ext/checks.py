@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # YAML 1.1 wants a dot in a float, so it loads `1e-4` as a string.
-_SCIENTIFIC = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+')
+SCIENTIFIC = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+$')
 _DECIMAL = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?')
 # A run may well be named after its lr, as in `work_dir: '1e-4'`.
 _TEXT_KEY = re.compile(r'(.*_)?(dir|file|name|path|root)|load_from')
@@ -82,7 +82,7 @@ def read_numbers(value: Any, key: str = '') -> Any:
         return {name: read_numbers(item, str(name)) for name, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(read_numbers(item, key) for item in value)
-    if isinstance(value, str) and _SCIENTIFIC.fullmatch(value) and not _TEXT_KEY.fullmatch(key):
+    if isinstance(value, str) and SCIENTIFIC.fullmatch(value) and not _TEXT_KEY.fullmatch(key):
         return float(value)
     return value
 

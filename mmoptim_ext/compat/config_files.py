@@ -1,19 +1,19 @@
 """Reads configs through MMEngine, which takes no encoding or YAML loader (read in 0.10.7)."""
 
-import re
 from typing import IO
 
 import yaml
 from mmengine.config import Config, config
 from mmengine.fileio import load
 
+from ..checks import SCIENTIFIC
+
 
 class _Loader(yaml.Loader):
     """Reads a bare `1e-4` as a number, as YAML 1.2 does."""
 
 
-_SCIENTIFIC = re.compile(r'[+-]?(\d+\.?\d*|\.\d+)[eE][+-]?\d+$')
-_Loader.add_implicit_resolver('tag:yaml.org,2002:float', _SCIENTIFIC, None)
+_Loader.add_implicit_resolver('tag:yaml.org,2002:float', SCIENTIFIC, None)
 
 
 def _load(path: str) -> object:

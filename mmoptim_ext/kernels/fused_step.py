@@ -179,6 +179,13 @@ def _pool_counters(states: list[dict], params: list[Tensor]) -> list[Tensor]:
     return pools
 
 
+def unpool_counters(saved_states: dict) -> None:
+    """Give each saved step count its own memory: some file formats refuse views of one tensor."""
+    for index, state in saved_states.items():
+        if isinstance(state, dict) and torch.is_tensor(state.get('step')):
+            saved_states[index] = state | {'step': state['step'].to('cpu', copy=True)}
+
+
 def _run_kernel(cls: type, group: Group, steps: list[Tensor], columns: list[list]) -> None:
     if cls is SGD:
         fused.sgd(group, *columns)

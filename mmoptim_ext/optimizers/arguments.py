@@ -64,12 +64,14 @@ class OptimizerSpec:
         """An optimizer checks its arguments but not its groups, so try `options` as arguments."""
         known = self.defaults.keys() - KERNEL_KEYS
         options = {key: value for key, value in options.items() if key in known}
+        if not options:
+            return
         takes = signature_defaults(self.stepper)[0].keys() - KERNEL_KEYS
         usual = {key: value for key, value in self.arguments.items() if key in takes}
         # Either trial may pass: `nesterov` needs the config's momentum, and `momentum=0` in one
         # group is sound though the config has `nesterov`.
         alone = {key: usual[key] for key in usual.keys() & {'lr'}} | options
-        error = options and self._refusal(alone) and self._refusal(usual | options)
+        error = self._refusal(alone) and self._refusal(usual | options)
         if error and not self._refusal(usual):
             raise ConfigError(f'{self.stepper.__name__} refuses the options of {owner}: {error}')
 

@@ -14,6 +14,7 @@ from ..checks import flag, number
 from ..compat.wrappers import never_compiled
 from ..kernels.layouts import PLAIN_TYPES, snapshot
 from ..registry import register
+from ..runtime.closure import run_closure
 from . import lamb_update, shards
 from .base import Float32StateOptimizer, checked_adam_options
 from .lamb_update import Scratch, Settings, Slot
@@ -94,10 +95,7 @@ class FastLamb(Float32StateOptimizer):
     @never_compiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
 
         whole: list[tuple[list[Tensor], dict]] = []
         split: dict[tuple, list] = defaultdict(list)

@@ -13,9 +13,10 @@ from ..checks import ConfigError, count, flag, number, unknown
 from ..compat.wrappers import never_compiled
 from ..grouping.effects import Rule
 from ..grouping.rules.hidden import HiddenMatrices, is_matrix
-from ..kernels.fused_step import FusedStep, Group
+from ..kernels.fused_step import FusedStep, Group, unpool_counters
 from ..logs import warn
 from ..registry import register
+from ..runtime.closure import run_closure
 from . import shards
 from .base import Float32StateOptimizer, checked_adam_options
 from .newton_schulz import orthogonalize
@@ -120,18 +121,13 @@ class FastMuon(Float32StateOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        for index, state in saved['state'].items():
-            if 'step' in state:  # the live counts share memory, which some file formats refuse
-                saved['state'][index] = state | {'step': state['step'].to('cpu', copy=True)}
+        unpool_counters(saved['state'])
         return saved
 
     @never_compiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
 
         # DeepSpeed swaps the tensors after the optimizer is built, and may show one group a step.
         params = (param for group in self.param_groups for param in group['params'])

@@ -17,6 +17,7 @@ from ..compat.fsdp import is_sharded
 from ..compat.wrappers import never_compiled
 from ..grouping.groups import NAME_KEYS
 from ..registry import register
+from ..runtime.closure import run_closure
 from ..runtime.controller import Controller
 from ..runtime.kernel import speed_up
 from ..runtime.modes import Modes, has_modes
@@ -116,10 +117,7 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         with self._changing_share():
             self.local.step()
         return loss

@@ -40,9 +40,8 @@ class RunPart(Hook):
         saved: From `before_train` on, what `state_dict` returned on this rank of the saved run.
     """
 
-    priority: int | str = (
-        85  # after all else that may draw random numbers, and before CheckpointHook
-    )
+    # After all else that may draw random numbers, and before CheckpointHook.
+    priority: int | str = 85
     name = ''
     run: 'Run'
     runner: Runner
@@ -88,9 +87,8 @@ class Run(Hook):
             if not runner.iter:
                 self.loaded = None  # it was `load_from`
             elif self.loaded is None or self.loaded.iteration != runner.iter:
-                self.loaded = (
-                    Loaded()
-                )  # MMEngine's DeepSpeedStrategy resumes without a word to hooks
+                # MMEngine's DeepSpeedStrategy resumes without a word to hooks.
+                self.loaded = Loaded()
             for part in self.parts:
                 part.run, part.runner = self, runner
                 part.attach(runner, stack)

@@ -114,8 +114,11 @@ class Guard(Part):
 
     def on_start(self) -> None:
         # Weights may have been loaded since. A script may also have run its first batch already.
-        if not self.losses and all(t.isfinite().all() for t in self.statistics.take()):
-            self.statistics.copy = self.statistics.take()
+        if self.losses:
+            return
+        present = self.statistics.take()
+        if all(t.isfinite().all() for t in present):
+            self.statistics.copy = present
 
     def before_backward(self, loss: Tensor) -> None:
         self.losses.append(loss.detach())

@@ -8,12 +8,19 @@ afresh for each tensor at each step, and what does not fit goes through torch's 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from ..compat.wrappers import never_compiled
-from ..kernels.fused_step import CLASSES, FusedStep, Group, kernel_works, without_flags
+from ..kernels.fused_step import (
+    CLASSES,
+    FusedStep,
+    Group,
+    kernel_works,
+    unpool_counters,
+    without_flags,
+)
 from ..kernels.layouts import PLAIN_TYPES
+from .closure import run_closure
 from .controller import Controller
 from .part import Part
 
@@ -65,19 +72,13 @@ class FusedKernel(Part):
         return Optimizer.profile_hook_step(self._step)(optimizer, *args, **kwargs)
 
     def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:  # first, as it makes the gradients that have to fit
-            with torch.enable_grad():
-                loss = closure()
+        loss = run_closure(closure)
         self.fused_step(optimizer)
         return loss
 
     def before_save(self, saved: dict[str, Any]) -> None:
         saved['param_groups'] = without_flags(saved['param_groups'])
-        for index, state in saved['state'].items():
-            if isinstance(state, dict) and torch.is_tensor(state.get('step')):
-                # The live counts share one block of memory, which some file formats refuse.
-                saved['state'][index] = state | {'step': state['step'].to('cpu', copy=True)}
+        unpool_counters(saved['state'])
 
     def copy_without_flags(self) -> dict[str, Any]:
         optimizer = self.controller.optimizer

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..compat.fsdp import local_share
 from ..logs import warn
 from .engines import engine_of
 from .part import Part
@@ -50,6 +51,6 @@ def _keeps_remainder(options: dict[str, Any]) -> bool:
 
 def _share_stuck(param: Any, lr: float) -> float:
     """Return the share of a sample of the elements that a step of `lr` leaves as they are."""
-    local = getattr(param, 'to_local', param.detach)().detach().flatten()
+    local = local_share(param).detach().flatten()
     sample = local[:: len(local) // _SAMPLE + 1]
     return (sample + lr == sample).sum().item() / max(1, len(sample))
