@@ -1,9 +1,11 @@
 """Times a Muon step on the hidden matrices of four models, and prints a Markdown table.
 
-timm's Muon is left out if timm is not installed; scripts/benchmark.sh shows how to fetch it.
+timm's Muon is left out if timm is not installed; scripts/benchmark.sh shows how to fetch it. It and
+torch's work in bfloat16: on a CPU with no arithmetic for that, pass --no-bfloat16, or wait an hour.
 """
 
 import argparse
+import copy
 import time
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +26,7 @@ MODELS = {
     'resnet50': ResNet50,
 }
 OPTIONS = dict(lr=1e-5, weight_decay=0.05, momentum=0.95, nesterov=True)
+DTYPES = ('float32', 'bfloat16')
 SQUARE = 1024  # the side of the product that gives the machine's rate
 
 
@@ -68,30 +71,33 @@ def operations(step: Callable[[], None]) -> int:
 
 def row(name: str, seconds: float, clock: Callable[[], float], bfloat16: bool) -> list[str]:
     weights = hidden_matrices(MODELS[name]())
-    square = torch.randn(SQUARE, SQUARE)
+    ours = FastMuon(weights, **OPTIONS)
     tasks = {
         'loop': partial(plain_loop, weights, [torch.zeros_like(w) for w in weights]),
-        'ours': FastMuon(weights, **OPTIONS).step,
-        'product': partial(torch.mm, square, square, out=torch.empty_like(square)),
+        'ours': ours.step,
     }
-    found = measure.race(tasks, seconds, clock=clock)
+    dtypes = DTYPES if bfloat16 else DTYPES[:1]
+    for dtype in dtypes:
+        square = torch.randn(SQUARE, SQUARE, dtype=getattr(torch, dtype))
+        tasks[dtype] = FastMuon(weights, **OPTIONS, ns_dtype=dtype).step
+        tasks[f'{dtype} product'] = partial(torch.mm, square, square, out=torch.empty_like(square))
     peers = {'torch': getattr(torch.optim, 'Muon', None), 'timm': from_timm('Muon')}
-    for peer, cls in peers.items():
-        if cls and bfloat16:  # once only: with no bfloat16 arithmetic, a step takes many seconds
-            step, start = cls(weights, **OPTIONS).step, clock()
-            step()
-            found[peer] = measure.Timing(1000 * (clock() - start), 0)
-    ours = found['ours'].median
-    fastest = min(found[peer].median for peer in found.keys() - {'ours', 'product'})
-    rate, work = 2 * SQUARE**3 / found['product'].median, operations(tasks['ours'])
+    tasks |= {peer: cls(weights, **OPTIONS).step for peer, cls in peers.items() if cls and bfloat16}
+    found = measure.race(tasks, seconds, clock=clock)
+
+    ms = {key: timing.median for key, timing in found.items()}
+    shares = dict.fromkeys(DTYPES, '')
+    for dtype in dtypes:
+        rate = 2 * SQUARE**3 / ms[f'{dtype} product']
+        shares[dtype] = f'{operations(tasks[dtype]) / ms[dtype] / rate:.0%} of {rate / 1e6:.0f}'
+    timed = *peers, 'loop', 'ours', *DTYPES
     return [
         name,
-        *(f'{found[peer].median:.0f}' if peer in found else '' for peer in peers),
-        *(report.milliseconds(found[key]) for key in ('loop', 'ours')),
-        f'{fastest / ours:.2f}',
-        f'{operations(tasks["loop"]) / work:.2f}',
-        f'{work / ours / rate:.0%} of {rate / 1e6:.0f}',
-        f'{measure.peak_megabytes(tasks["ours"]):.0f}',
+        *(report.milliseconds(found[key]) if key in found else '' for key in timed),
+        f'{ms["loop"] / ms["ours"]:.1f}',
+        f'{min(ms[key] for key in ms.keys() & {*peers, "loop"}) / ms["ours"]:.1f}',
+        *shares.values(),
+        f'{measure.peak_megabytes(copy.copy(ours).step):.0f}',  # a copy has no scratch yet
     ]
 
 
@@ -99,13 +105,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--models', nargs='+', choices=MODELS, default=list(MODELS))
     parser.add_argument('--seconds', type=float, default=20, help='spent on each model')
-    parser.add_argument('--no-bfloat16', action='store_true', help="skip torch's and timm's Muon")
+    parser.add_argument('--no-bfloat16', action='store_true', help='where that is slow')
     args = parser.parse_args()
 
     threads = torch.get_num_threads()
     clock = time.process_time if threads == 1 else time.perf_counter  # other jobs do not count
-    heads = ['model', 'torch', 'timm', 'float32 loop', 'FastMuon', 'fastest peer / ours']
-    heads += ["loop's operations / ours", 'share of GFLOP/s', 'scratch, MB']
+    heads = ['model', 'torch', 'timm', 'float32 loop', 'FastMuon', *DTYPES, 'loop / ours']
+    heads += ['fastest peer / ours', *(f'share of {d} GFLOP/s' for d in DTYPES), 'scratch, MB']
     rows = (row(name, args.seconds, clock, not args.no_bfloat16) for name in args.models)
     print(
         report.table(f'Muon step, ms: torch {torch.__version__}, threads: {threads}', heads, rows)

@@ -17,7 +17,8 @@ from ..registry import register
 from ..runtime.closure import run_closure
 from . import lamb_update, shards
 from .base import Float32StateOptimizer, checked_adam_options
-from .lamb_update import Scratch, Settings, Slot
+from .lamb_update import SMALL_SCRATCH, Settings, Slot
+from .scratch import Scratch
 
 
 @register(OPTIMIZERS)
@@ -127,7 +128,7 @@ class FastLamb(Float32StateOptimizer):
                 slots, lrs = zip(*members)
                 lamb_update.update_alike(slots, lrs, settings, self._scratch)
                 continue
-            self._scratch.trim()
+            self._scratch.trim(SMALL_SCRATCH)
             for slot, lr in members:
                 lamb_update.update(Slot(*slot), settings, lr)
 
@@ -162,7 +163,7 @@ class FastLamb(Float32StateOptimizer):
 
     def _step_shards(self, members: list[tuple[Tensor, dict]], holders: tuple) -> None:
         """Update tensors that are split over `holders`, with one reduction for all their norms."""
-        self._scratch.trim()
+        self._scratch.trim(SMALL_SCRATCH)
         squares = torch.zeros(len(members), 2, dtype=torch.float64, device=members[0][0].device)
         begun = []
         for row, (param, group) in enumerate(members):

@@ -11,11 +11,14 @@ from torch import Tensor
 from ..kernels import fused
 from ..kernels.fused_step import kernel_works
 from ..kernels.layouts import PLAIN_TYPES, restride
+from .scratch import Scratch
 
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19
 _CPU_ALONE = 2**15  # a tensor this large gains nothing from company
 _MAX_BATCH = 2**21  # 8 MB in float32, and no path holds more than four such temporaries
+#: Scratch of more bytes is given up before other temporaries are made, to bound their sum.
+SMALL_SCRATCH = 4 * _MAX_BATCH
 
 
 class Settings(NamedTuple):
@@ -131,34 +134,6 @@ def batch_kind(slot: Sequence[Tensor]) -> tuple | None:
     return (weight.shape, weight.dtype, weight.device) if fits else None
 
 
-class Scratch:
-    """Memory that is kept between steps, as fresh pages cost more than the arithmetic on them."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._memory: Tensor | None = None
-        self._views: dict[tuple, tuple[Tensor, tuple[Tensor, ...]]] = {}
-
-    def trim(self) -> None:
-        """Give up a large block before other temporaries are made, to bound their sum."""
-        if self._memory is not None and len(self._memory) > 4 * _MAX_BATCH:
-            self.clear()
-
-    def take(self, count: int, like: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Return room for `count` tensors like `like`: stacked, and one by one."""
-        key = count, like.shape, like.dtype, like.device
-        if key not in self._views:
-            size = count * like.nbytes
-            if self._memory is None or len(self._memory) < size or self._memory.device != key[-1]:
-                self.clear()
-                self._memory = like.new_empty(size, dtype=torch.uint8)
-            stacked = self._memory[:size].view(like.dtype).view(count, *like.shape)
-            self._views[key] = stacked, stacked.unbind()
-        return self._views[key]
-
-
 def update_alike(
     slots: Sequence[Sequence[Tensor]], lrs: Sequence[float], settings: Settings, scratch: Scratch
 ) -> None:
@@ -183,12 +158,13 @@ def _update_batch(
 ) -> None:
     weights, grads, exp_avgs, exp_avg_sqs = zip(*slots)
     dtype = exp_avgs[0].dtype
+    like = (len(slots), *weights[0].shape), dtype, weights[0].device
     if weights[0].dtype == dtype:
-        stacked, updates = scratch.take(len(slots), exp_avgs[0])
+        stacked, updates = scratch.take(*like)
         torch.stack(weights, out=stacked)
     else:
-        scratch.trim()
-        stacked, updates = scratch.take(len(slots), exp_avgs[0])
+        scratch.trim(SMALL_SCRATCH)
+        stacked, updates = scratch.take(*like)
         stacked.copy_(torch.stack(weights))
         grads = torch.stack(grads).to(dtype).unbind()
     rows = stacked.view(len(slots), -1)
@@ -214,7 +190,8 @@ def _update_in_turn(
     Each operation splits the tensor between the threads in the same way, so after the first, each
     core finds its part in its own cache. A batch is split now by rows and now by columns.
     """
-    _, (update,) = scratch.take(1, slots[0][0])
+    first = slots[0][0]
+    _, (update,) = scratch.take((1, *first.shape), first.dtype, first.device)
     flat, cap = update.view(-1), settings.max_weight_norm or math.inf
     for (weight, grad, exp_avg, exp_avg_sq), lr in zip(slots, lrs):
         update.copy_(weight)

@@ -19,7 +19,8 @@ from ..registry import register
 from ..runtime.closure import run_closure
 from . import shards
 from .base import Float32StateOptimizer, checked_adam_options
-from .newton_schulz import orthogonalize
+from .newton_schulz import fastest_dtype, orthogonalize
+from .scratch import Scratch
 
 _SCALES: dict[str, Callable[[int, int], float]] = {
     'adamw': lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -28,7 +29,6 @@ _SCALES: dict[str, Callable[[int, int], float]] = {
 }
 _DTYPES = {'float32': torch.float32, 'bfloat16': torch.bfloat16}
 _BATCH = 2**22  # elements that a process orthogonalizes at once
-_CPU_BATCH_MATRICES = 32  # more would only push each other out of the cache
 _FLAT_PIECES = (
     'Muon needs whole matrices, but FSDP1 and DeepSpeed hand the optimizer flat pieces of them. '
     'Use ZeroShardedOptimizer or FSDP2 (fully_shard) instead.'
@@ -55,8 +55,8 @@ class FastMuon(Float32StateOptimizer):
             'original' is sqrt(max(1, rows / columns)), and 'spectral' is sqrt(rows / columns).
         use_muon: None gives Muon to every matrix, embeddings and heads too.
         transposed: The weights are stored (in, out, ...), as in a transposed convolution.
-        ns_dtype: 'float32' or 'bfloat16', for the Newton-Schulz steps. None is bfloat16 on a GPU
-            that has arithmetic for it, and elsewhere the dtype of the momentum.
+        ns_dtype: 'float32' or 'bfloat16', for the Newton-Schulz steps. None is bfloat16 on a
+            device that is faster in it, and elsewhere the dtype of the momentum.
 
     >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
     >>> weight.grad = torch.diag(torch.tensor([30.0, 1.0]))
@@ -87,6 +87,7 @@ class FastMuon(Float32StateOptimizer):
         muon = dict(momentum=momentum, nesterov=nesterov, ns_steps=ns_steps, scale=scale)
         further = dict(use_muon=use_muon, transposed=transposed, ns_dtype=ns_dtype)
         self._adamw = _AdamW()
+        self._scratch: dict[str, Scratch] = defaultdict(Scratch)
         self._has_matrices = False
         super().__init__(params, _checked(adamw | muon | further))
         undecided = (p for g in self.param_groups if g['use_muon'] is None for p in g['params'])
@@ -115,7 +116,7 @@ class FastMuon(Float32StateOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._adamw = _AdamW()
+        self._adamw, self._scratch = _AdamW(), defaultdict(Scratch)
         for group in self.param_groups:
             group.update(self.defaults | group)
 
@@ -135,7 +136,7 @@ class FastMuon(Float32StateOptimizer):
             raise ConfigError(_FLAT_PIECES)
         adamw_groups: list[Group] = []
         # The lr and the decay are no part of the key, so layer decay does not break up batches.
-        alike: dict[tuple, list[tuple[Tensor, Group]]] = defaultdict(list)
+        alike: dict[tuple, list[tuple[Tensor, Tensor, Group]]] = defaultdict(list)
         for group in self.param_groups:
             adamw_groups.append(group | {'params': []})
             options = group['ns_steps'], group['ns_dtype'], group['transposed']
@@ -146,39 +147,55 @@ class FastMuon(Float32StateOptimizer):
                 if not takes_muon:
                     adamw_groups[-1]['params'].append(param)
                 elif param.grad is not None:
-                    self._ready_state(param)
+                    momentum = self._ready_state(param)['momentum_buffer']
                     kind = param.shape, param.dtype, param.device, shards.layout(param)
-                    alike[options, kind].append((param, group))
+                    alike[options, kind].append((param, momentum, group))
 
         self._adamw.step(adamw_groups, self.state)
         for members in alike.values():
-            size = _batch_size(members[0][0])
+            first = members[0][0]
+            size = max(1, _BATCH // first.numel()) * shards.ranks(first)
             for start in range(0, len(members), size):
                 self._step_batch(members[start : start + size])
+            if not first.is_cpu or first.numel() > _BATCH:  # a GPU's allocator keeps memory itself
+                self._scratch.clear()
         return loss
 
-    def _step_batch(self, members: list[tuple[Tensor, Group]]) -> None:
-        first, options = members[0]
-        like = shards.local(self.state[first]['momentum_buffer'], first)
-        updates = like.new_empty(len(members), *like.shape)
-        for (param, group), update in zip(members, updates):
-            momentum = shards.local(self.state[param]['momentum_buffer'], param)
-            grad = shards.local(param.grad, param).to(like.dtype)
+    def _step_batch(self, members: list[tuple[Tensor, Tensor, Group]]) -> None:
+        """Update tensors that are alike. Each comes with its momentum and its group."""
+        first, _, options = members[0]
+        slots: list[tuple] = [(param, param.grad, momentum) for param, momentum, _ in members]
+        if shards.layout(first):
+            slots = [tuple(shards.local(tensor, first) for tensor in slot) for slot in slots]
+        groups, like = [group for *_, group in members], slots[0][2]
+        shape = len(slots), *like.shape
+        batch, updates = self._scratch['updates'].take(shape, like.dtype, like.device)
+        for (_, grad, momentum), group, update in zip(slots, groups, updates):
+            if grad.dtype is not like.dtype:
+                grad = update.copy_(grad)
             momentum.lerp_(grad, 1 - group['momentum'])
             torch.lerp(grad, momentum, group['momentum'] if group['nesterov'] else 1, out=update)
 
-        updates = shards.map_whole(lambda whole: _orthogonalized(whole, options), updates, first)
+        done = shards.map_whole(lambda whole: self._orthogonalized(whole, options), batch, first)
 
         rows = first.shape[1 if options['transposed'] else 0]
-        shape = rows, first.numel() // rows
-        rates = [-float(group['lr']) * _SCALES[group['scale']](*shape) for _, group in members]
-        updates *= updates.new_tensor(rates).view(-1, *[1] * first.ndim)
-        for (param, group), update in zip(members, updates):
-            weight = shards.local(param, param)
+        columns = first.numel() // rows
+        rates = [-float(group['lr']) * _SCALES[group['scale']](rows, columns) for group in groups]
+        torch.mul(done, batch.new_tensor(rates).view(-1, *[1] * first.ndim), out=batch)
+        for (weight, *_), group, update in zip(slots, groups, updates):
             # In one operation, so that a half-precision weight is rounded once.
-            torch.add(
-                update, weight, alpha=1 - float(group['lr']) * group['weight_decay'], out=weight
-            )
+            kept = 1 - float(group['lr']) * group['weight_decay']
+            torch.add(update, weight, alpha=kept, out=weight)
+
+    def _orthogonalized(self, batch: Tensor, group: Group) -> Tensor:
+        """Orthogonalize each tensor of a batch as a matrix (out, everything else)."""
+        # For a plain matrix, transposing before and after would change nothing.
+        out = 2 if group['transposed'] and batch.ndim > 3 else 1
+        batch = batch.transpose(1, out)
+        matrices = batch.flatten(2).contiguous()
+        dtype = _DTYPES.get(group['ns_dtype']) or fastest_dtype(matrices)
+        matrices = orthogonalize(matrices, group['ns_steps'], dtype, self._scratch)
+        return matrices.view(batch.shape).transpose(1, out)
 
 
 class _AdamW:
@@ -208,25 +225,6 @@ def _takes_muon(group: Group) -> list[bool]:
                 'If a rule sets it, add min_ndim=2 to the rule.'
             )
     return [use_muon] * len(params)
-
-
-def _batch_size(param: Tensor) -> int:
-    """Return how many tensors like `param` go in one batch."""
-    most = max(1, _BATCH // param.numel())
-    if param.is_cpu:
-        most = min(most, _CPU_BATCH_MATRICES)
-    return most * shards.ranks(param)
-
-
-def _orthogonalized(batch: Tensor, group: Group) -> Tensor:
-    """Orthogonalize each tensor of a batch as a matrix (out, everything else)."""
-    is_fast = batch.is_cuda and torch.cuda.get_device_capability(batch.device) >= (8, 0)
-    dtype = _DTYPES.get(group['ns_dtype'], torch.bfloat16 if is_fast else batch.dtype)
-    # For a plain matrix, transposing before and after would change nothing.
-    out = 2 if group['transposed'] and batch.ndim > 3 else 1
-    batch = batch.transpose(1, out)
-    matrices = orthogonalize(batch.flatten(2).contiguous(), group['ns_steps'], dtype)
-    return matrices.view(batch.shape).transpose(1, out)
 
 
 def _checked(options: Group) -> Group:

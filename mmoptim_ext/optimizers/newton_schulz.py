@@ -5,25 +5,56 @@ of steps can stay on the small square matrices, and multiply X once by the produ
 Gram form. All of those matrices are symmetric, so the blocks above the diagonal are not computed.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
+from .scratch import Scratch
+
 _A, _B, _C = 3.4445, -4.7750, 2.0315
+# On a CPU, smaller matrices gain from bfloat16 only in a long batch. The length of a batch may not
+# decide, since sharding changes it.
+_BFLOAT16_SIDE = 128
 
 
-def orthogonalize(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+def fastest_dtype(matrices: Tensor) -> torch.dtype:
+    """Return bfloat16 where the device multiplies these faster in it, and else their own dtype."""
+    if matrices.is_cuda:
+        is_fast = torch.cuda.get_device_capability(matrices.device) >= (8, 0)
+    else:
+        is_fast = matrices.is_cpu and min(matrices.shape[1:]) >= _BFLOAT16_SIDE and _has_bfloat16()
+    return torch.bfloat16 if is_fast and matrices.dtype is torch.float32 else matrices.dtype
+
+
+def _has_bfloat16() -> bool:
+    """Has the CPU arithmetic for it, which torch reaches through oneDNN? Older torch cannot say."""
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, 'get_capabilities') else {}
+    return bool(has_onednn and features.get('avx512_bf16'))
+
+
+def orthogonalize(
+    matrices: Tensor, steps: int, dtype: torch.dtype, scratch: Mapping[str, Scratch]
+) -> Tensor:
     """Take `steps` steps in `dtype` on a contiguous batch of matrices, which is overwritten.
 
-    >>> orthogonalize(torch.diag(torch.tensor([30.0, 1.0]))[None], 5, torch.float32)
+    The result lies in that batch or in `scratch`, which must have a block for any name.
+
+    >>> from collections import defaultdict
+    >>> batch = torch.diag(torch.tensor([30.0, 1.0]))[None]
+    >>> orthogonalize(batch, 5, torch.float32, defaultdict(Scratch))
     tensor([[[0.6970, 0.0000],
              [0.0000, 1.1288]]])
     """
-    _, rows, columns = matrices.shape
+    (_, rows, columns), like = matrices.shape, (matrices.shape, dtype, matrices.device)
     # Row by row, as one long float32 sum is both slower and less exact.
     norms = matrices.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
-    x = matrices.div_(norms.clamp_(min=1e-7)).to(dtype)
-    spare, is_wide, side = torch.empty_like(x), rows < columns, min(rows, columns)
-    gram, z, product, work = (_Symmetric(x, side) for _ in range(4))
+    x = matrices.div_(norms.clamp_(min=1e-7))
+    if x.dtype is not dtype:
+        x = scratch['x'].take(*like)[0].copy_(x)
+    spare, is_wide = scratch['spare'].take(*like)[0], rows < columns
+    gram, z, product, work = (_Symmetric(x, scratch[name]) for name in ('r', 'z', 'q', 'work'))
     for run in _runs(steps, x):
         gram.set_gram(x.mT if is_wide else x)
         z.set_polynomial(gram)
@@ -36,17 +67,20 @@ def orthogonalize(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
                 work.set_product(product, z)
                 product, work = work, product
             z.set_polynomial(gram)
-        # The last product is done in full: mirroring it costs a digit where the rank is low.
-        q = z.whole() if run == 1 else torch.bmm(product.whole(), z.whole())
+        q = z.whole(scratch['right'])
+        if run > 1:  # in full: mirroring this product costs a digit where the rank is low
+            out, _ = scratch['last'].take(q.shape, dtype, q.device)
+            q = torch.bmm(product.whole(scratch['left']), q, out=out)
         x, spare = torch.bmm(*((q.mT, x) if is_wide else (x, q)), out=spare), x
-    return x.to(matrices.dtype)
+    return x if x.dtype is matrices.dtype else matrices.copy_(x)
 
 
 def _runs(steps: int, x: Tensor) -> list[int]:
     """Split the steps into runs, each of which forms R from X afresh.
 
     Rounding makes some eigenvalues of R negative, and each step multiplies those by 12. So the
-    fewer digits the products have, the sooner a run must end.
+    fewer digits the products have, the sooner a run must end. In bfloat16 a run of three
+    can diverge where one direction dominates.
     """
     short, long = sorted(x.shape[1:])
     longest = 5 if _has_exact_products(x) else 2
@@ -63,21 +97,26 @@ def _has_exact_products(x: Tensor) -> bool:
 
 
 def _blocks_per_side(like: Tensor, side: int) -> int:
-    """More blocks save more work, but small ones multiply slowly. A GPU wants few launches."""
-    most = min(8, side // 96) if like.is_cpu else 1
+    """More blocks save more work, but small ones multiply slowly. A GPU wants few launches.
+
+    In bfloat16 each block would be rounded again, and torch would copy the blocks of X.
+    """
+    most = min(8, side // 96) if like.is_cpu and like.element_size() >= 4 else 1
     return max(n for n in range(1, max(1, most) + 1) if side % n == 0)
 
 
 class _Symmetric:
     """A batch of symmetric matrices, kept as their blocks on and below the diagonal."""
 
-    def __init__(self, like: Tensor, side: int) -> None:
-        self.n = n = _blocks_per_side(like, side)
+    def __init__(self, x: Tensor, scratch: Scratch) -> None:
+        side = min(x.shape[1:])
+        self.n = n = _blocks_per_side(x, side)
         places = [(i, j) for i in range(n) for j in range(i + 1)]
         # Each block is contiguous over the batch, or bmm would take the matrices one by one.
-        self.memory = like.new_empty(len(places), len(like), side // n, side // n)
-        self.lower = dict(zip(places, self.memory))
-        self.blocks = {(j, i): block.mT for (i, j), block in self.lower.items()} | self.lower
+        shape = len(places), len(x), side // n, side // n
+        self.memory, blocks = scratch.take(shape, x.dtype, x.device)
+        self.lower = dict(zip(places, blocks))
+        self.blocks = {(j, i): b.mT for (i, j), b in self.lower.items() if i > j} | self.lower
 
     def set_gram(self, x: Tensor) -> None:
         """Become X^T X."""
@@ -98,14 +137,19 @@ class _Symmetric:
         """Become aI + bR + cR^2."""
         self.memory.copy_(gram.memory)
         self.set_product(gram, gram, keep=_B, factor=_C)
+        # Added as a number, a would first be rounded to bfloat16, which doubles the final error.
+        a = self.memory.new_full(
+            (1,), _A, dtype=torch.promote_types(gram.memory.dtype, torch.float32)
+        )
         for i in range(self.n):
-            self.lower[i, i].diagonal(dim1=1, dim2=2).add_(_A)
+            self.lower[i, i].diagonal(dim1=1, dim2=2).add_(a)
 
-    def whole(self) -> Tensor:
+    def whole(self, scratch: Scratch) -> Tensor:
         if self.n == 1:
-            return self.memory[0]
+            return self.lower[0, 0]
         _, count, size, _ = self.memory.shape
-        whole = self.memory.new_empty(count, self.n, size, self.n, size)
+        shape = count, self.n, size, self.n, size
+        whole, _ = scratch.take(shape, self.memory.dtype, self.memory.device)
         for (i, j), block in self.blocks.items():
             whole[:, i, :, j] = block
         return whole.view(count, self.n * size, self.n * size)

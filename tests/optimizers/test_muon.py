@@ -94,12 +94,47 @@ def test_random_groups_follow_the_formulas(case, dtype, limit, monkeypatch):
 @pytest.mark.parametrize('shape', [(192, 192), (200, 500), (600, 288), (193, 400), (384, 390)])
 def test_matrices_that_are_multiplied_in_blocks_follow_the_formulas(shape):
     grad = torch.randn(shape)
-    assert error(first_update(grad), by_the_formulas(0 * grad, [grad])) < 2e-5
+    assert error(first_update(grad, ns_dtype='float32'), by_the_formulas(0 * grad, [grad])) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ('has_bfloat16', 'shape', 'dtype', 'chosen'),
+    [
+        (True, (128, 200), torch.float32, 'bfloat16'),
+        (True, (127, 200), torch.float32, 'float32'),
+        (False, (128, 200), torch.float32, 'float32'),
+        (True, (128, 200), torch.float64, None),
+    ],
+)
+def test_bfloat16_is_chosen_where_the_cpu_is_faster_in_it(
+    has_bfloat16, shape, dtype, chosen, monkeypatch
+):
+    features = dict(avx512_bf16=has_bfloat16)
+    monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: features, raising=False)
+    grad = torch.randn(shape, dtype=dtype)
+    if chosen:
+        assert torch.equal(first_update(grad), first_update(grad, ns_dtype=chosen))
+    else:
+        assert error(first_update(grad), by_the_formulas(0 * grad, [grad])) < 1e-10
+
+
+@pytest.mark.parametrize('ns_dtype', ['float32', 'bfloat16'])
+def test_an_update_does_not_depend_on_what_else_used_the_scratch_memory(ns_dtype):
+    """Sharding changes the batches. Autocast must not change the dtype either."""
+    shapes = [(192, 192), (5, 9), (192, 300), (192, 192), (9, 5), (192, 300)]
+    weights = [nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    grads = [torch.randn(2, *shape) for shape in shapes]
+    with torch.autocast('cpu'):
+        run(FastMuon(weights, ns_dtype=ns_dtype), weights, grads)
+    for weight, grad in zip(weights, grads):
+        alone = nn.Parameter(torch.zeros_like(weight))
+        run(FastMuon([alone], ns_dtype=ns_dtype), [alone], [grad])
+        assert error(weight, alone.detach().double()) < (1e-4 if ns_dtype == 'float32' else 0.02)
 
 
 @pytest.mark.parametrize('shape', [(2, 5000), (5000, 3), (48, 48), (64, 16), (192, 288)])
 @pytest.mark.parametrize('steps', [5, 12])
-@pytest.mark.parametrize('ns_dtype', [None, 'bfloat16'])
+@pytest.mark.parametrize('ns_dtype', ['float32', 'bfloat16'])
 def test_degenerate_gradients_give_bounded_updates(shape, steps, ns_dtype):
     options = dict(lr=1, scale='spectral', ns_steps=steps, ns_dtype=ns_dtype)
     assert not first_update(torch.zeros(shape), **options).any()
@@ -109,10 +144,22 @@ def test_degenerate_gradients_give_bounded_updates(shape, steps, ns_dtype):
         assert torch.linalg.matrix_norm(update, 2) < 1.4
 
 
+@pytest.mark.parametrize('ns_dtype', ['float32', 'bfloat16'])
+def test_random_gradients_with_one_dominant_direction_give_bounded_updates(ns_dtype):
+    draw = random.Random(0)
+    for _ in range(300):
+        rows, columns, rank = draw.randint(2, 20), draw.randint(30, 300), draw.choice([1, 2, 8])
+        left, right = torch.randn(rows, rank), torch.randn(rank, columns)
+        grad = (left + draw.choice([0, 5, 100])) @ (right + draw.choice([0, 5, 100]))
+        grad *= torch.rand(rows, 1) < draw.choice([0.1, 1])
+        update = first_update(grad, lr=1, scale='original', ns_dtype=ns_dtype)
+        assert torch.linalg.matrix_norm(update, 2) < 1.25  # the formulas reach 1.202
+
+
 @pytest.mark.parametrize(('shape', 'limit'), [((64, 256), 2e-4), ((768, 192), 1e-3)])
 def test_a_gradient_of_nearly_rank_eight_keeps_its_accuracy(shape, limit):
     grad = torch.randn(shape[0], 8) @ torch.randn(8, shape[1]) + 1e-3 * torch.randn(shape)
-    assert error(first_update(grad), by_the_formulas(0 * grad, [grad])) < limit
+    assert error(first_update(grad, ns_dtype='float32'), by_the_formulas(0 * grad, [grad])) < limit
 
 
 def test_products_of_lowered_precision_get_shorter_runs():
@@ -125,16 +172,16 @@ def test_products_of_lowered_precision_get_shorter_runs():
         torch.set_float32_matmul_precision('highest')
 
 
-@pytest.mark.parametrize('shape', [(32, 32), (24, 96), (96, 24)])
+@pytest.mark.parametrize('shape', [(32, 32), (24, 96), (96, 24), (128, 128), (128, 384)])
 def test_bfloat16_steps_are_within_its_precision(shape):
     grad = torch.randn(shape)
     found = error(first_update(grad, ns_dtype='bfloat16'), by_the_formulas(0 * grad, [grad]))
-    assert 1e-3 < found < 0.06
+    assert 1e-3 < found < 0.035
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, 'Muon'), reason='this torch has no Muon')
 @pytest.mark.parametrize(('ours', 'theirs'), [('adamw', 'match_rms_adamw'), ('original', None)])
-@pytest.mark.parametrize('shape', [(32, 32), (24, 96), (96, 24)])
+@pytest.mark.parametrize('shape', [(32, 32), (24, 96), (96, 24), (256, 128)])
 def test_it_agrees_with_torchs_muon(shape, ours, theirs):
     a, b = (nn.Parameter(torch.zeros(shape)) for _ in range(2))
     grads = [torch.randn(5, *shape)]
@@ -245,7 +292,7 @@ def test_scratch_memory_is_bounded_whatever_the_depth(shape, monkeypatch):
     for depth in (32, 96) if shape[0] == 16 else (2, 4):
         weights = [nn.Parameter(torch.ones(shape)) for _ in range(depth)]
         run(optimizer := FastMuon(weights), weights, torch.randn(depth, 1, *shape))
-        peaks.append(peak_megabytes(optimizer.step) * 2**20)
+        peaks.append(peak_megabytes(copy.copy(optimizer).step) * 2**20)  # a copy has none yet
     assert peaks[0] == peaks[1] < 10 * 4 * max(4096, shape[0] * shape[1])
 
 
