@@ -10,17 +10,15 @@ from typing import Any
 import torch.distributed as dist
 from mmengine.config import Config
 from mmengine.device import get_device
-from mmengine.fileio import load
 from mmengine.hooks import Hook
-from mmengine.registry import RUNNERS
+from mmengine.registry import RUNNERS, STRATEGIES
 
 from ..checks import ConfigError
 from ..hooks.ranges import RangesHook
 from ..hooks.resume import SafeResumeHook
 from ..hooks.zero import ZeroCheckpointHook
 from ..logs import warn
-from ..registry import class_name, lookup
-from ..strategies.deepspeed import zero_refusal
+from ..registry import class_name, full_name, lookup
 from .advice import SchedulerAdviceHook
 from .config import add_config_arguments, load_config
 from .keys import unread_keys
@@ -84,24 +82,21 @@ def runner_config(args: argparse.Namespace) -> Config:
     return cfg
 
 
-def _can_be_gathered(strategy: Mapping[str, Any]) -> bool:
-    """Say whether our subclass can take this config. `mmengine.` before the name declines it."""
-    if isinstance(strategy['type'], str) and strategy['type'].startswith('mmengine.'):
-        return False
-    if type_name(strategy) == 'FSDPStrategy':
-        return (strategy.get('model_wrapper') or {}).get('use_orig_params') is not False
-    given = strategy.get('config') or {}
-    given = load(given, 'json') if isinstance(given, str) else given
-    return not zero_refusal(strategy.get('zero_optimization') or given.get('zero_optimization', {}))
-
-
 def _mend_strategy(cfg: Config) -> None:
-    """MMEngine's own FSDP strategy cannot resume, and its DeepSpeed strategy calls no hook."""
+    """MMEngine's own FSDP strategy cannot resume, and its DeepSpeed strategy calls no hook.
+
+    `mmengine.` before the name declines our subclass.
+    """
     name = type_name(cfg.get('strategy'))
-    if name in ('FSDPStrategy', 'DeepSpeedStrategy') and _can_be_gathered(cfg.strategy):
-        cfg.strategy.type = f'Safe{name}'
-    elif name in ('FSDPStrategy', 'DeepSpeedStrategy'):
-        warn(f"MMEngine's own {name} runs this config, so a resume will not be exact.")
+    if name == 'DeepSpeedStrategy':  # FlexibleRunner fills this in under that exact name only
+        batch = (cfg.get('train_dataloader') or {}).get('batch_size', 1)
+        cfg.strategy.train_micro_batch_size_per_gpu = batch
+    if name in ('FSDPStrategy', 'DeepSpeedStrategy'):
+        named = lookup(STRATEGIES, cfg.strategy.type)  # xtuner, for one, has a namesake
+        if named.__module__.startswith('mmengine.') and cfg.strategy.type != f'mmengine.{name}':
+            cfg.strategy.type = f'Safe{name}'
+        else:
+            warn(f'{full_name(named)} runs this config, so a resume will not be exact.')
     if cfg.get('strategy') and type_name(cfg.get('runner_type', 'Runner')) == 'Runner':
         warn(f"Runner ignores the strategy {name}. Add runner_type = 'FlexibleRunner'.")
 

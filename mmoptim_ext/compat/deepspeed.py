@@ -49,6 +49,14 @@ def step(engine: Any, skip: bool) -> None:
     vars(zero).pop('check_overflow', None)
 
 
+def keep_optimizer(zero: Any, optimizer: torch.optim.Optimizer) -> None:
+    """DeepSpeed builds Adagrad anew to start its state, and loses the groups in doing so."""
+    if zero.optimizer is not optimizer:
+        optimizer.state, zero.optimizer = zero.optimizer.state, optimizer
+        if hasattr(zero, '_link_all_hp_params'):  # stages 1 and 2 do this for each group
+            zero._link_all_hp_params()
+
+
 def join_offload_optimizers(zero: Any) -> None:
     """Partial offload adds an AdamW, whose first group is not scheduled, and state not saved."""
     if backup := getattr(zero, 'backup_optimizer', None):

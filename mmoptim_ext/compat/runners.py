@@ -9,6 +9,8 @@ from typing import Any
 from mmengine.runner import BaseLoop, FlexibleRunner, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
+from .strategies import DeepSpeedStrategy, FSDPStrategy
+
 # The modules that have imported MMEngine's functions for checkpoint files by name.
 _USERS = ('runner.checkpoint', 'runner.runner', 'runner._flexible_runner', '_strategy.deepspeed')
 
@@ -67,6 +69,12 @@ def is_about_to_resume(runner: Runner) -> bool:
 def is_sharding(runner: Runner | None) -> bool:
     """Does it have a strategy from strategies/? Only FlexibleRunner has one at all."""
     return getattr(getattr(runner, 'strategy', None), 'is_sharding', False)
+
+
+def saves_on_all_ranks(runner: Runner) -> bool:
+    """Ours gather the shards, and MMEngine's own write them into one folder."""
+    strategy = getattr(runner, 'strategy', None)
+    return is_sharding(runner) or isinstance(strategy, FSDPStrategy | DeepSpeedStrategy)
 
 
 def auto_scale_lr(runner: Runner) -> dict:

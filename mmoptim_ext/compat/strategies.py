@@ -6,7 +6,7 @@ its optimizer.
 
 from mmengine import _strategy
 from mmengine._strategy import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-from mmengine._strategy.deepspeed import MMDeepSpeedEngineWrapper
+from mmengine._strategy.deepspeed import DeepSpeedOptimWrapper, MMDeepSpeedEngineWrapper
 from mmengine.runner.checkpoint import _load_checkpoint_to_model as load_into_model
 
 #: MMEngine leaves it out where torch is built without `torch.distributed`.
@@ -14,6 +14,7 @@ FSDPStrategy = getattr(_strategy, 'FSDPStrategy', DDPStrategy)
 
 __all__ = [
     'DDPStrategy',
+    'DeepSpeedOptimWrapper',
     'DeepSpeedStrategy',
     'FSDPStrategy',
     'MMDeepSpeedEngineWrapper',

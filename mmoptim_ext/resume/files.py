@@ -23,7 +23,7 @@ from ..checkpoints.foresight import checkpoint_hooks
 from ..checkpoints.version import KEY
 from ..checks import ConfigError
 from ..compat.fsdp import local_share
-from ..compat.runners import is_sharding, replaced, replaced_function
+from ..compat.runners import replaced, replaced_function, saves_on_all_ranks
 from ..logs import log, warn
 from .averaging import prepare_optimizers
 from .run import RunPart
@@ -139,15 +139,19 @@ class Files(RunPart):
     def _save(self, save: Callable, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         """Wrap `runner.save_checkpoint`."""
         is_finite = _nonfinite(self.runner) <= self._nonfinite_at_start
-        if is_sharding(self.runner):
+        if saves_on_all_ranks(self.runner):
             is_finite = all(all_gather_object(is_finite))
-        with replaced_function('save_checkpoint', functools.partial(self._write, is_finite)):
-            save(out_dir, filename, *args, **kwargs)
+        with replaced_function('save_checkpoint', self._write):
+            save(out_dir, filename if is_finite else _NONFINITE, *args, **kwargs)
         removals, self.pending_removals = self.pending_removals, []
+        path = os.path.join(out_dir, filename)
         if not is_finite:
+            warn(
+                f'Some weights are not finite, so {path} is saved as {_NONFINITE}. The earlier '
+                'checkpoints stay.'
+            )
             self._has_refused = True
             return
-        path = os.path.join(out_dir, filename)
         is_regular = any(hook.last_ckpt == path and hook.save_optimizer for hook in self.hooks)
         if is_regular or filename == EXTRA_TEMPLATE.format(step_of(Path(filename))):
             self.latest, self.latest_time, self.is_up_to_date = path, time.monotonic(), True
@@ -157,14 +161,8 @@ class Files(RunPart):
             if os.path.normpath(old) != os.path.normpath(path) and backend.exists(old):
                 (backend.rmtree if backend.isdir(old) else backend.remove)(old)
 
-    def _write(self, is_finite: bool, checkpoint: dict, filename: str, **options: Any) -> None:
+    def _write(self, checkpoint: dict, filename: str, **options: Any) -> None:
         """Take the place of MMEngine's function, which builds the whole file in memory first."""
-        if not is_finite:
-            refused, filename = filename, os.path.join(os.path.dirname(filename), _NONFINITE)
-            warn(
-                f'Some weights are not finite, so {refused} is saved as {_NONFINITE}. The earlier '
-                'checkpoints stay.'
-            )
         if '://' in filename or not all(map(_is_local, self.hooks)):
             save_checkpoint(checkpoint, filename, **options)  # an object store's put is atomic
         else:

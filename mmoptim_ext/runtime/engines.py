@@ -9,10 +9,10 @@ from torch.optim import Optimizer
 from ..checks import ConfigError
 from .part import Part
 
-# These use a tensor's shape or norm, blocks of its elements, or one statistic of all tensors.
+# These use a tensor's shape or norm, or one statistic of all tensors.
 _NOT_ELEMENTWISE = re.compile(
     'lamb|lars|muon|adafactor|shampoo|soap|kron|novograd|adamp$|sgdp$|prodigy|dadapt|lbfgs'
-    '|zerosharded|zeroredundancy|8bit',
+    '|zerosharded|zeroredundancy',
     re.IGNORECASE,
 )
 

@@ -1,14 +1,17 @@
 """What the sharding strategies share: one ordinary checkpoint file."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from mmengine.dist import is_main_process
 from mmengine.optim import BaseOptimWrapper
 from torch import nn
 
-from ..checks import ConfigError
+from ..checks import ConfigError, walk_nested
 from ..compat.strategies import DDPStrategy, SingleDeviceStrategy
+from ..logs import warn
+from ..registry import class_name
 from ..runtime.clipping import Clipping
 from ..runtime.controller import Controller
 
@@ -22,14 +25,46 @@ class ShardingStrategy(DDPStrategy):
 
     #: All ranks take part in a save, and a rank copies out only its own pieces of a loaded file.
     is_sharding = True
+    #: MMEngine's strategy for the same engine. It takes over where the state cannot be gathered.
+    stock: type | None = None
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not self.distributed:
+        if not self.distributed and 'RANK' not in os.environ:  # DeepSpeed can start from that
             raise ConfigError(
                 f'{type(self).__name__} needs a launcher, also for one rank: use '
                 'tools/dist_train.sh. To train unsharded, pass --cfg-options strategy=None.'
             )
+
+    def prepare(self, model: nn.Module | dict, **kwargs: Any) -> Any:
+        if hasattr(self, 'model'):  # a second call only returns the components
+            return super().prepare(model, **kwargs)
+        model = self.build_model(model)
+        obstacle = self._obstacle(model, kwargs.get('optim_wrapper') or {})
+        if obstacle is None:
+            super().prepare(model, **kwargs)
+            self._start_engine()
+            return super().prepare(model)
+        if self.stock is None:
+            raise ConfigError(f'{type(self).__name__} cannot run this config: {obstacle}.')
+        warn(
+            f"MMEngine's own {self.stock.__name__} runs this config, since {obstacle}. A resume "
+            'will not be exact.'
+        )
+        self.__class__ = self.stock  # the runner already holds this object
+        return self.prepare(model, **kwargs)
+
+    def _obstacle(self, model: nn.Module, optim_wrapper: Mapping[str, Any]) -> str | None:
+        """Say why this run's state cannot be gathered by tensor, if it cannot."""
+        if not self.distributed:
+            return 'it names no launcher'
+        nodes = (node for _, node in walk_nested(optim_wrapper) if isinstance(node, Mapping))
+        if any('8bit' in class_name(node.get('type', '')) for node in nodes):
+            return 'an 8-bit optimizer rounds its state in other blocks than it does unsharded'
+        return None
+
+    def _start_engine(self) -> None:
+        """The model, the optimizer and the schedulers have been built."""
 
     def _add_clipping(self, wrapper: BaseOptimWrapper, model: nn.Module) -> Clipping:
         """Under a constructor that is not ours, each rank would clip by its own norm."""

@@ -8,29 +8,23 @@ from typing import Any
 
 import torch
 from mmengine.dist import is_main_process
-from mmengine.optim import BaseOptimWrapper
-from mmengine.registry import STRATEGIES
+from mmengine.optim import BaseOptimWrapper, OptimWrapper
+from mmengine.registry import OPTIM_WRAPPERS, STRATEGIES
 from torch import Tensor, nn
 
 from ..checks import ConfigError
-from ..compat.strategies import DeepSpeedStrategy, MMDeepSpeedEngineWrapper, load_into_model
+from ..compat.strategies import (
+    DeepSpeedOptimWrapper,
+    DeepSpeedStrategy,
+    MMDeepSpeedEngineWrapper,
+    load_into_model,
+)
 from ..grouping.tensors import list_tensors
 from ..optimizers.arguments import OptimizerSpec
-from ..registry import register
+from ..registry import lookup, register
 from ..runtime.controller import Controller
 from .base import ShardingStrategy
 from .deepspeed_step import DeepSpeedEngineOptimWrapper, EngineStep
-
-_WRAPPERS = ('OptimWrapper', 'DeepSpeedOptimWrapper')
-
-
-def zero_refusal(zero: Mapping[str, Any]) -> str | None:
-    """Say why the state under this `zero_optimization` cannot be gathered, if it cannot."""
-    if not zero.get('stage'):
-        return 'Without ZeRO, DeepSpeed shards nothing. Use DDPStrategy.'
-    if (zero.get('offload_optimizer') or {}).get('device') == 'nvme':
-        return "Optimizer state on NVMe cannot be gathered. Use device='cpu'."
-    return None
 
 
 @register(STRATEGIES)
@@ -42,21 +36,38 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
             `optim_wrapper` may stand for `gradient_clipping` and `gradient_accumulation_steps`.
     """
 
+    stock = DeepSpeedStrategy
     model: Any
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if refusal := zero_refusal(self.config.get('zero_optimization', {})):
-            raise ConfigError(refusal)
         self._step: EngineStep | None = None
+
+    def _obstacle(self, model: nn.Module, optim_wrapper: Mapping[str, Any]) -> str | None:
+        from deepspeed.moe.utils import has_moe_layers
+
+        zero = self.config.get('zero_optimization', {})
+        offloads = (zero.get(f'offload_{what}') or {} for what in ('optimizer', 'param'))
+        accumulates_in = self.config.get('data_types', {}).get('grad_accum_dtype')
+        wrapper = lookup(OPTIM_WRAPPERS, optim_wrapper.get('type', 'OptimWrapper'))
+        if not zero.get('stage'):
+            return 'without ZeRO nothing is sharded'
+        if any(offload.get('device') == 'nvme' for offload in offloads):
+            return 'state on NVMe cannot be gathered'
+        if has_moe_layers(model)[0] or zero.get('mics_shard_size', 0) > 0:
+            return 'MoE layers and MiCS shard over only some of the ranks'
+        if zero['stage'] == 1 and self.config.get('bf16', {}).get('enabled') and accumulates_in:
+            return 'with bf16 and grad_accum_dtype, stage 1 has an optimizer of another kind'
+        if DeepSpeedOptimWrapper in wrapper.__mro__[1:]:
+            return f'{wrapper.__name__} drives the engine itself'
+        return super()._obstacle(model, optim_wrapper)
 
     def _wrap_model(self, model: nn.Module) -> nn.Module:
         return self.convert_model(model)  # the engine is started once there is an optimizer
 
     def build_optim_wrapper(self, optim_wrapper: dict, model: nn.Module) -> BaseOptimWrapper:
-        kind = optim_wrapper.get('type', 'OptimWrapper')
-        kind = getattr(kind, '__name__', kind)
-        if 'optimizer' not in optim_wrapper or kind not in _WRAPPERS:
+        kind = lookup(OPTIM_WRAPPERS, optim_wrapper.get('type', 'OptimWrapper'))
+        if 'optimizer' not in optim_wrapper or kind not in (OptimWrapper, DeepSpeedOptimWrapper):
             raise ConfigError(
                 'DeepSpeed takes one optimizer, in an OptimWrapper or a DeepSpeedOptimWrapper. '
                 'For mixed precision, give the strategy bf16=dict(enabled=True).'
@@ -77,12 +88,6 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         Controller.of(wrapper).add(self._step)
         return wrapper
 
-    def prepare(self, model: nn.Module | dict, **kwargs: Any) -> Any:
-        if not isinstance(getattr(self, 'model', None), MMDeepSpeedEngineWrapper):
-            super().prepare(model, **kwargs)
-            self._start_engine()
-        return super().prepare(model)  # the components, as they now are
-
     def _start_engine(self) -> None:
         import deepspeed
 
@@ -96,11 +101,6 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
             del config['zero_optimization']
         optimizer = self._step and self._step.flat_optimizer
         engine, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=config)
-        if engine.has_moe_layers:
-            raise ConfigError(
-                "The experts of DeepSpeed's MoE layers cannot be gathered by name. Use "
-                "MMEngine's own strategy: type='mmengine.DeepSpeedStrategy'."
-            )
         self.model = MMDeepSpeedEngineWrapper(model=engine, inputs_to_half=self._inputs_to_half)
         if self._step is not None:
             self._step.connect(engine)
@@ -164,7 +164,10 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         """A folder is from `DeepSpeedStrategy`, and needs the same groups and ranks as then."""
         if self._step is None or not os.path.isdir(filename):
             return super().resume(filename, callback=callback, **kwargs)
-        _, checkpoint = self.model.load_checkpoint(*os.path.split(os.path.normpath(filename)))
+        _, checkpoint = self.model.load_checkpoint(
+            *os.path.split(os.path.normpath(filename)),
+            load_module_strict=not self.exclude_frozen_parameters,
+        )
         groups = self._step.saved_groups()
         checkpoint['optimizer'] = checkpoint['optim_wrapper'] | dict(state={}, param_groups=groups)
         if callback is not None:

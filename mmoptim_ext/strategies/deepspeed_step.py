@@ -77,8 +77,7 @@ class EngineStep(WholeState):
     def on_attach(self) -> None:
         optimizer = self.controller.optimizer
         require_elementwise(optimizer, 'DeepSpeed')
-        if isinstance(optimizer, torch.optim.Adagrad):
-            raise ConfigError('DeepSpeed builds Adagrad anew, without its groups. Use AdamW.')
+        optimizer.state.clear()  # Adagrad starts with some
         if fused := self.controller.parts.get('kernel'):
             self.controller.remove(fused)
         self.controller.kernel = lambda _: None  # the engine steps in `after_update`
@@ -99,10 +98,7 @@ class EngineStep(WholeState):
 
     def connect(self, engine: Any) -> None:
         self.engine = self.controller.wrapper.engine = engine  # type: ignore[union-attr]
-        if not hasattr(engine.optimizer, 'has_overflow'):
-            raise ConfigError(
-                'With bf16 and float32 gradients, stage 1 cannot skip an update. Use 2.'
-            )
+        deepspeed.keep_optimizer(engine.optimizer, self.flat_optimizer)
         deepspeed.join_offload_optimizers(engine.optimizer)
         for index, (_, params) in enumerate(self._groups()):
             for param in params:

@@ -1,8 +1,9 @@
 """torch's two kinds of fully sharded data parallelism."""
 
 import functools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from ..checks import ConfigError, some, unknown
 from ..compat.fsdp import is_sharded
+from ..compat.runners import replaced
 from ..compat.strategies import FSDPStrategy
 from ..grouping.tensors import list_tensors, shard_groups
 from ..logs import warn
@@ -31,6 +33,8 @@ class _FullySharded(ShardingStrategy):
     def __init__(self, *, units: str | Sequence[str] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = [units] if isinstance(units, str) else units
+        if units:
+            self.stock = None  # MMEngine's strategy has no such argument
 
     def _find_units(self, model: nn.Module) -> list[nn.Module]:
         """Return the modules to gather one at a time, inner ones first."""
@@ -67,18 +71,22 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
 
     Args:
         units: Class names of the modules that are gathered one at a time.
-        **kwargs: As for `FSDPStrategy`, except that `state_dict_cfg` has no effect.
+        **kwargs: As for `FSDPStrategy`, except that `state_dict_cfg` is only for reading folders.
     """
 
+    stock = FSDPStrategy
     model_wrapper: dict | None
+
+    def _obstacle(self, model: nn.Module, optim_wrapper: Mapping[str, Any]) -> str | None:
+        if (self.model_wrapper or {}).get('use_orig_params') is False:
+            return 'use_orig_params=False hides the tensors'
+        return super()._obstacle(model, optim_wrapper)
 
     def _wrap_model(self, model: nn.Module) -> nn.Module:
         from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
         model = self.convert_model(model)
         wrapper = dict(self.model_wrapper or {})
-        if wrapper.get('use_orig_params') is False:
-            raise ConfigError('Checkpoints go by tensor, which needs use_orig_params=True.')
         if units := self._find_units(model):
             policy = functools.partial(lambda_auto_wrap_policy, lambda_fn=units.__contains__)
             wrapper['auto_wrap_policy'] = policy
@@ -120,6 +128,19 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
     def _load_weights(self, weights: dict, strict: bool) -> Any:
         with self._whole_weights(saving=False):
             return self.model.load_state_dict(weights, strict)
+
+    def load_checkpoint(self, filename: str, **kwargs: Any) -> dict:
+        """A folder is from `FSDPStrategy`, and needs the same wrapping and ranks as then."""
+        if not os.path.isdir(filename):
+            return super().load_checkpoint(filename, **kwargs)
+        load_shards = functools.partial(FSDPStrategy.load_model_state_dict, self)
+        with replaced(self, 'load_model_state_dict', load_shards):
+            checkpoint = FSDPStrategy.load_checkpoint(self, filename, **kwargs)
+        if 'optimizer' in checkpoint and hasattr(self, 'optim_wrapper'):
+            checkpoint['optimizer'] |= self.model.optim_state_dict_to_load(
+                self.model, self.optim_wrapper.optimizer, checkpoint['optimizer']
+            )
+        return checkpoint
 
 
 @register(STRATEGIES)

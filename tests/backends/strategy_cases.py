@@ -17,7 +17,8 @@ import torch.distributed as dist
 import toy_runs
 from distributed_cases import CLIP, OPTIMIZERS, SCHEDULE, run_named_cases, sharded
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS, MODELS
+from mmengine.registry import HOOKS, MODELS, OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
+from mmengine.registry import OPTIMIZERS as REGISTERED_OPTIMIZERS
 from processes import ROOT
 from torch import nn
 from toy_runs import VALIDATION, ToyNet, loader, optim, weights, write_config
@@ -98,8 +99,46 @@ class Mishap(Hook):
 class SpoilsAWeight(Hook):
     def after_train_epoch(self, runner):
         if runner.epoch == 1 and runner.rank == runner.world_size - 1:
-            weight = dict(runner.model.named_parameters())['blocks.1.weight'].detach()
-            weight.to_local().fill_(torch.nan)
+            named = runner.model.named_parameters()
+            weight = next(p for name, p in named if name.endswith('blocks.2.weight')).detach()
+            (weight.to_local() if hasattr(weight, 'to_local') else weight).fill_(torch.nan)
+
+
+@REGISTERED_OPTIMIZERS.register_module(force=True)
+class ToyAdamW8bit(torch.optim.AdamW):
+    """bitsandbytes' optimizers are known by their names."""
+
+
+@OPTIM_WRAPPERS.register_module(force=True)
+class OwnDeepSpeedOptimWrapper(mmengine._strategy.deepspeed.DeepSpeedOptimWrapper):
+    pass
+
+
+@MODELS.register_module(force=True)
+class ExpertNet(ToyNet):
+    def __init__(self):
+        from deepspeed.moe.layer import MoE
+
+        super().__init__()
+        self.experts = MoE(6, nn.Linear(6, 6), num_experts=2, min_capacity=0)
+        self.norm.register_forward_pre_hook(lambda _, x: x[0] + self.experts(x[0])[0])
+
+
+@OPTIM_WRAPPER_CONSTRUCTORS.register_module(force=True)
+class ByExperts(mmengine.optim.DefaultOptimWrapperConstructor):
+    """DeepSpeed's ZeRO wants the experts in marked groups."""
+
+    def __call__(self, model):
+        from deepspeed.moe.utils import configure_moe_param_groups
+
+        groups = configure_moe_param_groups(list(model.parameters()))
+        return mmengine._strategy.deepspeed.DeepSpeedOptimWrapper(torch.optim.AdamW(groups))
+
+
+@HOOKS.register_module(force=True)
+class NotesStrategy(Hook):
+    def after_train(self, runner):
+        NotesStrategy.ran = type(runner.strategy).__name__
 
 
 def recipe(engine, optimizer='adamw', wrapper=CLIP):
@@ -257,6 +296,17 @@ def keeps_the_last_finite_checkpoint(folder, engine):
     ]
 
 
+def keeps_the_stock_strategys_last_finite_folder(folder):
+    strategy = dict(type='mmengine.FSDPStrategy', model_wrapper=dict(device_id='cpu'))
+    plain = dict(model=dict(type='ToyNet'), optim_wrapper=optim())
+    run = train(
+        folder, 'fsdp1', strategy=strategy, custom_hooks=[dict(type='SpoilsAWeight')], **plain
+    )
+    assert sorted(str(path.relative_to(run.parent)) for path in run.parent.glob('*.pth/*')) == [
+        f'{name}.pth/rank{rank}.pth' for name in ('epoch_1', 'nonfinite') for rank in (0, 1)
+    ]
+
+
 def saves_on_a_signal(folder, engine):
     """One rank gets it, in the middle of an epoch and of an accumulation window."""
     same = dict(
@@ -342,6 +392,11 @@ def resumes_exactly_in_float16(folder, engine):
     assert 0 < max(state['step'] for state in states) <= 18 - 10
 
 
+def stock_step_on_gloo():
+    wrapper = mmengine._strategy.deepspeed.DeepSpeedOptimWrapper
+    return mock.patch.object(wrapper, 'step', torch.no_grad()(wrapper.step))
+
+
 def stock_run(folder, engine, **overrides):
     """MMEngine's own strategy, as in a script that is not ours."""
     settings = dict(
@@ -351,15 +406,83 @@ def stock_run(folder, engine, **overrides):
         strategy=STRATEGIES[engine] | dict(gradient_clipping=0.5),
         optim_wrapper=recipe(engine, wrapper=dict(type='DeepSpeedOptimWrapper')),
     )
-    wrapper = mmengine._strategy.deepspeed.DeepSpeedOptimWrapper
-    with mock.patch.object(wrapper, 'step', torch.no_grad()(wrapper.step)):  # for gloo
+    with stock_step_on_gloo():
         return toy_runs.train(folder, **settings | overrides)
 
 
 def resumes_the_stock_strategys_folder(folder, engine):
+    whole = train(folder / 'whole', engine)
     stock_run(folder / 'stock', engine)
     resumed = train(folder / 'resumed', engine, '--resume', folder / 'stock/epoch_1.pth')
-    assert_same_run(resumed, train(folder / 'whole', engine), 1e-6)
+    assert_same_run(resumed, whole, 1e-6)
+
+    lean = STRATEGIES[engine] | dict(exclude_frozen_parameters=True, gradient_clipping=0.5)
+    stock_run(folder / 'lean', engine, strategy=lean)
+    resumed = train(
+        folder / 'again', engine, '--resume', folder / 'lean/epoch_1.pth', strategy=lean
+    )
+    found = bare_weights(resumed)
+    torch.testing.assert_close(found, {k: bare_weights(whole)[k] for k in found}, rtol=0, atol=1e-6)
+
+
+def opens_what_the_stock_fsdp_strategy_wrote(folder):
+    """That is a folder of shards by default, and one file whose state goes by name on request."""
+    one_file = dict(
+        state_dict_type='FULL_STATE_DICT',
+        state_dict_config=dict(type='FullStateDictConfig', rank0_only=True),
+        optim_state_dict_config=dict(
+            type='FullOptimStateDictConfig', rank0_only=True, offload_to_cpu=False
+        ),
+    )
+    same = dict(model=dict(type='ToyNet'), optim_wrapper=optim(wrapper=CLIP))
+    whole = train(folder / 'whole', 'fsdp1', **same)
+    for name, layout in dict(shards='local', file=one_file).items():
+        strategy = dict(type='FSDPStrategy', state_dict_cfg=layout)
+        strategy |= dict(model_wrapper=dict(device_id='cpu'))
+        stock = strategy | dict(type='mmengine.FSDPStrategy')
+        saved = first(train(folder / name, 'fsdp1', strategy=stock, **same))
+        assert saved.is_dir() == (name == 'shards')
+        flags = '--resume', saved, '--trust-checkpoint'
+        resumed = train(folder / f'{name}_resumed', 'fsdp1', *flags, strategy=strategy, **same)
+        assert_same_run(resumed, whole, 1e-6)
+
+
+def gives_way_to_the_stock_strategy(folder, engine):
+    """These configs train under MMEngine's strategy, and their state cannot be gathered."""
+    eight_bit = dict(OPTIMIZERS['adamw'], type='ToyAdamW8bit')
+    if engine == 'fsdp1':
+        strategy = dict(type='FSDPStrategy', model_wrapper=dict(device_id='cpu'))
+        flat = strategy | dict(model_wrapper=dict(device_id='cpu', use_orig_params=False))
+        cases = [
+            dict(strategy=flat, optim_wrapper=dict(optimizer=OPTIMIZERS['adamw'])),
+            dict(strategy=strategy, optim_wrapper=optim('MAR', eight_bit)),
+        ]
+    else:
+        strategy = STRATEGIES[engine] | dict(config=dict(zero_allow_untested_optimizer=True))
+        stock = dict(type='DeepSpeedOptimWrapper')
+        float32_gradients = dict(config=dict(data_types=dict(grad_accum_dtype='fp32')))
+        cases = [
+            dict(strategy=dict(type='DeepSpeedStrategy')),
+            dict(strategy=strategy | dict(type='mmengine.DeepSpeedStrategy')),
+            dict(
+                model=dict(type='ExpertNet'),
+                optim_wrapper=dict(stock, constructor='ByExperts', optimizer=OPTIMIZERS['adamw']),
+            ),
+            dict(
+                strategy=STRATEGIES['zero1'] | dict(bf16=dict(enabled=True)) | float32_gradients,
+                model=dict(type='OddNet'),
+            ),
+            dict(optim_wrapper=optim('MAR', None, dict(type='OwnDeepSpeedOptimWrapper'))),
+            dict(optim_wrapper=optim('MAR', eight_bit, stock)),
+        ]
+        cases = [
+            dict(strategy=strategy, optim_wrapper=optim('MAR', None, stock)) | c for c in cases
+        ]
+    for index, case in enumerate(cases):
+        usual = dict(model=dict(type='ToyNet'), custom_hooks=[dict(type='NotesStrategy')])
+        with stock_step_on_gloo():
+            assert train(folder / str(index), engine, **usual | case).is_dir()
+        assert NotesStrategy.ran == strategy['type']
 
 
 def stock_strategy_refuses_lamb(folder, engine):
@@ -386,25 +509,24 @@ def refuses(folder, engine):
         fsdp1=[
             *flat,
             (
-                with_strategy(type='SafeFSDPStrategy', model_wrapper=dict(use_orig_params=False)),
+                with_strategy(model_wrapper=dict(use_orig_params=False)),
                 'use_orig_params',
             ),
         ],
-        fsdp2=[flat[1], (with_strategy(units=['Liner']), "Did you mean 'Linear'?")],
+        fsdp2=[
+            flat[1],
+            (with_optimizer('ToyAdamW8bit'), '8-bit'),
+            (with_strategy(units=['Liner']), "Did you mean 'Linear'?"),
+        ],
         zero2=[
             *flat,
             (with_optimizer('FastLamb'), 'pieces'),
-            (with_optimizer('Adagrad'), 'without its groups'),
             (dict(optim_wrapper=recipe('ddp')), 'freeze_until cannot work under DeepSpeed'),
             (with_strategy(gradient_clipping=2.0), 'optim_wrapper.clip_grad is'),
-            (
-                with_strategy(type='SafeDeepSpeedStrategy', zero_optimization=dict(stage=0)),
-                'Use DDPStrategy',
-            ),
             (dict(optim_wrapper=recipe(engine, wrapper=dict(type='AmpOptimWrapper'))), 'bf16='),
         ],
     )
-    if engine == 'fsdp1':
+    if engine == 'fsdp2':
         assert 'is a folder' in refusal(folder / 'shards', engine, '--resume', folder)
     for index, (overrides, reason) in enumerate(cases[engine]):
         assert reason in refusal(folder / str(index), engine, **overrides)

@@ -12,6 +12,7 @@ from strategy_cases import ESSENTIAL, FURTHER
 from toy_runs import ToyNet, build
 
 from mmoptim_ext.cli import runners
+from mmoptim_ext.compat import strategies
 
 needs_deepspeed = pytest.mark.skipif(
     not importlib.util.find_spec('deepspeed'), reason='needs deepspeed'
@@ -22,6 +23,7 @@ OWN_CASES = dict(
         'matches_ddp:zero1:sgd',
         'offloads:zero2:1',
         'stock_strategy_refuses_lamb:zero2',
+        'gives_way_to_the_stock_strategy:zero2',
     ],
     zero3=['offloads:zero3:0.5'],
 )
@@ -39,6 +41,7 @@ def test_on_two_ranks_and_then_on_three(tmp_path, engine):
         f'{case}:{engine}'
         for case in [*ESSENTIAL, *FURTHER, *own, 'resumes_exactly', 'resumes_exactly_in_float16']
     ]
+    cases += [f'matches_ddp:{engine}:adagrad']
     cases += [f'resumes_exactly:{engine}_bf16', f'trains_the_shipped_config:deepspeed_{engine}']
     options = dict(script=strategy_cases.__file__, DS_ACCELERATOR='cpu', TORCHDYNAMO_DISABLE='1')
     # The first run compiles DeepSpeed's CPU kernels.
@@ -80,18 +83,21 @@ def test_under_the_stock_wrapper_lamb_is_refused_once_its_tensors_are_flat():
         wrapper.get_lr()
 
 
+class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
+    """xtuner has such a namesake."""
+
+
 @pytest.mark.parametrize(
-    ('strategy', 'runs'),
+    ('named', 'runs'),
     [
-        (dict(type='DeepSpeedStrategy', zero_optimization=dict(stage=2)), 'Safe'),
-        (dict(type='DeepSpeedStrategy', config=dict(zero_optimization=dict(stage=3))), 'Safe'),
-        (dict(type='DeepSpeedStrategy'), ''),
-        (dict(type='mmengine.DeepSpeedStrategy', zero_optimization=dict(stage=2)), ''),
-        (dict(type='FSDPStrategy'), 'Safe'),
-        (dict(type='FSDPStrategy', model_wrapper=dict(use_orig_params=False)), ''),
+        ('DeepSpeedStrategy', 'SafeDeepSpeedStrategy'),
+        (strategies.DeepSpeedStrategy, 'SafeDeepSpeedStrategy'),
+        ('FSDPStrategy', 'SafeFSDPStrategy'),
+        ('mmengine.DeepSpeedStrategy', 'mmengine.DeepSpeedStrategy'),
+        (DeepSpeedStrategy, DeepSpeedStrategy),
     ],
 )
-def test_a_config_that_our_subclass_cannot_take_keeps_mmengines_strategy(strategy, runs):
-    cfg = Config(dict(runner_type='FlexibleRunner', strategy=strategy))
+def test_our_subclass_takes_the_place_of_mmengines_strategy_alone(named, runs):
+    cfg = Config(dict(runner_type='FlexibleRunner', strategy=dict(type=named)))
     runners._mend_strategy(cfg)
-    assert cfg.strategy.type == runs + strategy['type']
+    assert cfg.strategy.type == runs
