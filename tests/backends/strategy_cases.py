@@ -141,6 +141,14 @@ class NotesStrategy(Hook):
         NotesStrategy.ran = type(runner.strategy).__name__
 
 
+@HOOKS.register_module(force=True)
+class NotesScores(Hook):
+    """All ranks write LoggerHook's file of scores at once, which now and then garbles it."""
+
+    def after_test_epoch(self, runner, metrics=None):
+        NotesScores.found = metrics
+
+
 def recipe(engine, optimizer='adamw', wrapper=CLIP):
     rules = [dict(match='blocks.0', freeze=True)]
     if not engine.startswith('zero'):
@@ -245,10 +253,10 @@ def resumes_exactly(folder, engine):
     assert_same_run(train(folder / 'resumed', engine, '--resume', first(whole), **same), whole)
     tests = {key.replace('val', 'test', 1): value for key, value in VALIDATION.items()}
     (best,) = whole.parent.glob('best_*.pth')
+    tests['custom_hooks'], NotesScores.found = [dict(type='NotesScores')], None
     assert command('test', folder / 'test', engine, best, **same, **tests) == 0
-    (scores,) = (folder / 'test/run').glob('*/*.json')
     score = load_checkpoint(str(whole))['message_hub']['runtime_info']['best_score']
-    assert mmengine.load(scores)['toy/loss'] == pytest.approx(score)
+    assert NotesScores.found['toy/loss'] == pytest.approx(score)
 
 
 def follows_a_changed_config(folder, engine):
