@@ -94,10 +94,7 @@ class DataPosition(RunPart):
                     'the loop or the loader is not a stock one, so the epoch starts over'
                 )
             if self.run.loaded is not None and self.run.handover.keeps_saved_seed:
-                self.run.inexact(
-                    'the config has no seed, so the data may come in another order; '
-                    f'set randomness=dict(seed={runner.seed}) to keep it'
-                )
+                self._ask_for_seed(runner)
             return
         if self.run.loaded or not self.is_epochs:
             self.passes.choose_next = lambda: self._first
@@ -121,9 +118,16 @@ class DataPosition(RunPart):
     def after_train_epoch(self, runner: Runner) -> None:
         self._index_shift.close()
 
+    def _ask_for_seed(self, runner: Runner) -> None:
+        self.run.inexact(
+            'the config has no seed, so the data may come in another order; '
+            f'set randomness=dict(seed={runner.seed}) to keep it'
+        )
+
     def _find_place(self, runner: Runner, loader: DataLoader, is_format_1: bool) -> None:
-        if self.saved and self.run.handover.keeps_saved_seed:
-            samplers.set_seeds(loader, self.saved['seeds'])
+        takes_saved_seed = self.saved and self.run.handover.keeps_saved_seed
+        if takes_saved_seed and not samplers.set_seeds(loader, self.saved['seeds']):
+            self._ask_for_seed(runner)
         now, then = _shape(loader), self.saved.get('shape', {})
         changes = [
             f'{key} {value} -> {now[key]}' for key, value in then.items() if value != now[key]

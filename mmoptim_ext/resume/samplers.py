@@ -68,9 +68,14 @@ def seeds(loader: DataLoader) -> list[int | None]:
     return [None if seed is None else int(seed) for seed in found]
 
 
-def set_seeds(loader: DataLoader, saved: list[int | None]) -> None:
-    now = seeds(loader)
-    if None not in (now[0], saved[0]):
-        sampler_of(loader).seed = saved[0]  # it is read when the first index is drawn
+def set_seeds(loader: DataLoader, saved: list[int | None]) -> bool:
+    """Say whether the sampler now goes by the saved seed."""
+    now, sampler = seeds(loader), sampler_of(loader)
     if None not in (now[1], saved[1]):
         loader.worker_init_fn.keywords['seed'] = saved[1]  # type: ignore[union-attr]
+    if None in (now[0], saved[0]) or now[0] == saved[0]:
+        return True
+    sampler.seed = saved[0]
+    is_rewound = rewind(loader)  # it may have drawn from its seed when it was built
+    sampler.seed = saved[0]  # its constructor may add the rank once more
+    return is_rewound

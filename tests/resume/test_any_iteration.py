@@ -190,9 +190,29 @@ class Forgetful:
         return iter(source.sample(range(self.size), self.size))
 
 
+@DATA_SAMPLERS.register_module(force=True)
+class Eager(list):
+    """Uses its seed once, when it is built."""
+
+    def __init__(self, dataset, seed):
+        self.dataset, self.seed = dataset, seed
+        super().__init__(random.Random(seed).sample(range(len(dataset)), len(dataset)))
+
+
+@pytest.mark.parametrize('by_epoch', [False, True])
+def test_with_no_seed_a_sampler_is_built_again_with_the_saved_one(tmp_path, by_epoch):
+    overrides = {} if by_epoch else by_iteration(5, 2)
+    overrides['train_dataloader'] = loader() | dict(sampler=dict(type='Eager'))
+    overrides['randomness'] = dict(seed=None)
+    whole = train(tmp_path, **overrides)
+    saved = tmp_path / ('epoch_1.pth' if by_epoch else 'iter_2.pth')
+    assert_same_weights(train(tmp_path / 'resumed', saved, **overrides), whole)
+
+
+@pytest.mark.parametrize('workers', [0, 1])
 @pytest.mark.parametrize('keeps', ['nothing', 'source', 'generator'])
-def test_with_no_seed_any_sampler_is_exact_or_says_what_makes_it_so(tmp_path, keeps):
-    data = loader(workers=1) | dict(sampler=dict(type='Forgetful', keeps=keeps))
+def test_with_no_seed_any_sampler_is_exact_or_says_what_makes_it_so(tmp_path, keeps, workers):
+    data = loader(workers=workers) | dict(sampler=dict(type='Forgetful', keeps=keeps))
     overrides = by_iteration(5, 2) | dict(train_dataloader=data, randomness=dict(seed=None))
     whole = train(tmp_path, **overrides)
     resumed = train(tmp_path / 'unseeded', tmp_path / 'iter_2.pth', **overrides)
