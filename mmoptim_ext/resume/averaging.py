@@ -14,9 +14,7 @@ from .run import RunPart
 def prepare_optimizers(runner: Runner) -> None:
     """Average the weights, and then gather ZeRO's state, for a save. Every rank must call this."""
     for controller in controllers(runner).values():
-        if isinstance(modes := controller.parts.get(Modes.name), Modes):
-            modes.eval()
-        getattr(controller.optimizer, 'consolidate_state_dict', lambda: None)()
+        controller.prepare_save()
 
 
 class Averaging(RunPart):

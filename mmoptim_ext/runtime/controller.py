@@ -236,6 +236,13 @@ class Controller:
 
     # Saving and loading
 
+    def prepare_save(self) -> None:
+        """Bring to rank 0 what it needs for a checkpoint. Every rank must call this."""
+        for part in self.parts.values():
+            part.prepare_save()
+        if hasattr(self.optimizer, 'consolidate_state_dict'):  # ZeRO, ours or torch's
+            self.optimizer.consolidate_state_dict()
+
     def _state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         saved = self._original(self.optimizer, 'state_dict')(*args, **kwargs)
         for part in self.parts.values():

@@ -48,6 +48,9 @@ class Modes(Part):
     def after_load(self) -> None:
         self.is_training = None
 
+    def prepare_save(self) -> None:
+        self.eval()
+
     def train(self) -> None:
         if not self.is_training:
             with self.around():

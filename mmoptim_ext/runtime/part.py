@@ -62,6 +62,9 @@ class Part:
     def after_update(self) -> None:
         """The update is over and counted, also if it was skipped. The gradients are still there."""
 
+    def prepare_save(self) -> None:
+        """A checkpoint is about to be written. Every rank is called, so it may gather shards."""
+
     def state_dict(self) -> dict[str, Any]:
         """Return plain data, which is saved with the optimizer's state."""
         return {}
