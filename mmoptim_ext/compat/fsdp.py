@@ -1,5 +1,7 @@
 """How FSDP marks its tensors. Read in torch 2.1 and 2.13."""
 
+from typing import Any
+
 from torch import Tensor
 
 
@@ -13,11 +15,16 @@ def is_flat_view(param: Tensor) -> bool:
     return hasattr(param, '_fsdp_flattened')
 
 
-def local_share(tensor: Tensor) -> Tensor:
-    """Return this rank's part of a DTensor, or any other tensor as it is."""
-    return tensor.to_local() if hasattr(tensor, 'to_local') else tensor
+def is_dtensor(tensor: Tensor) -> bool:
+    """Is this a DTensor, as FSDP2 makes them? The class has no public name in torch 2.1."""
+    return hasattr(tensor, 'placements')
 
 
 def is_sharded(param: Tensor) -> bool:
-    """Is this a DTensor of FSDP2, or a view of one of FSDP1's flat tensors?"""
-    return hasattr(param, 'placements') or is_flat_view(param)
+    """Has either version of FSDP split this tensor between the ranks?"""
+    return is_dtensor(param) or is_flat_view(param)
+
+
+def local_share(tensor: Any) -> Tensor:
+    """Return this rank's part of a DTensor, or any other tensor as it is."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor

@@ -1,4 +1,7 @@
-"""The keys that a group may hold beside its lr, its decay and the optimizer's options."""
+"""What an optimizer's groups hold beside their lr, their decay and the optimizer's options."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 #: The tensors, and what they are called.
 NAME_KEYS = frozenset({'params', 'param_names', 'param_name'})
@@ -8,3 +11,8 @@ FACTOR_KEYS = frozenset({'lr_scale', 'weight_decay_scale', 'lr_mult', 'decay_mul
 LABEL_KEYS = frozenset({'group_name', 'layer_id', 'name'})
 #: These choose a kernel, and change no update.
 KERNEL_KEYS = frozenset({'fused', 'foreach', 'capturable', 'differentiable'})
+
+
+def params_of(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    """Return the tensors of all groups. For the groups of a saved state, these are indices."""
+    return [param for group in groups for param in group['params']]

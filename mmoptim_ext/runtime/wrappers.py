@@ -1,6 +1,7 @@
-"""Two views that MMEngine's wrappers lack."""
+"""Views that MMEngine's wrappers and runners lack."""
 
 from mmengine.optim import BaseOptimWrapper, OptimWrapperDict
+from mmengine.runner import IterBasedTrainLoop, Runner
 from torch.optim import Optimizer
 
 
@@ -14,3 +15,8 @@ def real_groups(optimizer: Optimizer | BaseOptimWrapper) -> list[dict]:
     if isinstance(optimizer, BaseOptimWrapper):
         optimizer = optimizer.optimizer
     return optimizer.param_groups
+
+
+def has_epochs(runner: Runner) -> bool:
+    """Does the runner train by epochs? The iteration loop counts its whole run as one epoch."""
+    return not isinstance(runner.train_loop, IterBasedTrainLoop)
