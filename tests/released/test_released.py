@@ -1,27 +1,34 @@
-"""Programs, configs and checkpoints of release 0.1.0 keep working, with the same numbers."""
+"""Programs, configs and checkpoints of every release keep working, with the same numbers."""
 
 import json
+import shutil
 from inspect import Parameter
 
 import pytest
 import released_runs
+import released_runs_0_2
 from processes import ROOT
 
 import mmoptim_ext
 
 RECORD = json.loads((ROOT / 'tests/fixtures/release_0.1.0.json').read_text())
+RECORD_0_2 = json.loads((released_runs_0_2.FOLDER / 'record.json').read_text())
+RECORDS = {'0.1': RECORD, '0.2': RECORD_0_2}
 
 
 def assert_as_recorded(found, recorded):
-    for key in ('lr', 'decay'):
+    assert found.keys() == recorded.keys()
+    for key in recorded.keys() - {'weights'}:
         assert found[key] == pytest.approx(recorded[key], rel=1e-12, abs=0)
     # Kernels differ in their rounding from one torch and processor to another.
     assert found['weights'] == pytest.approx(recorded['weights'], rel=0, abs=2e-5)
 
 
-@pytest.mark.parametrize('name', RECORD['signatures'])
-def test_a_call_that_worked_still_binds_alike(name):
-    before, now = RECORD['signatures'][name], released_runs.signatures()[name]
+@pytest.mark.parametrize(
+    ('release', 'name'), [(r, name) for r in RECORDS for name in RECORDS[r]['signatures']]
+)
+def test_a_call_that_worked_still_binds_alike(release, name):
+    before, now = RECORDS[release]['signatures'][name], released_runs.signatures()[name]
     positional = [p for p in before if p[1] == 'POSITIONAL_OR_KEYWORD']
     assert now[: len(positional)] == positional
     assert not [p for p in before if p not in now]
@@ -29,10 +36,11 @@ def test_a_call_that_worked_still_binds_alike(name):
     assert not [p for p in required if p not in before]
 
 
-def test_flags_and_registries_are_still_there():
-    for command, flags in RECORD['flags'].items():
+@pytest.mark.parametrize('release', RECORDS)
+def test_flags_and_registries_are_still_there(release):
+    for command, flags in RECORDS[release]['flags'].items():
         assert {*flags} <= {*released_runs.flags(command)}
-    assert {*RECORD['registries']} <= {*mmoptim_ext.registry.__all__}
+    assert {*RECORDS[release]['registries']} <= {*mmoptim_ext.registry.__all__}
 
 
 @pytest.mark.parametrize('name', RECORD['runs'])
@@ -45,3 +53,28 @@ def test_runs_on_two_ranks_give_the_same_numbers(tmp_path):
     found = released_runs.outcomes_on_two_ranks(tmp_path)
     for name, recorded in RECORD['rank_runs'].items():
         assert_as_recorded(found[name], recorded)
+
+
+@pytest.mark.parametrize('name', RECORD_0_2['runs'])
+def test_a_run_of_0_2_gives_the_same_numbers(tmp_path, name):
+    found = released_runs.outcome(tmp_path, released_runs_0_2.RUNS[name])
+    assert_as_recorded(found, RECORD_0_2['runs'][name])
+
+
+@pytest.mark.parametrize('name', RECORD_0_2['resumed'])
+def test_a_checkpoint_of_0_2_resumes_to_the_same_weights(tmp_path, name):
+    assert_as_recorded(released_runs_0_2.resumed(tmp_path, name), RECORD_0_2['resumed'][name])
+
+
+@pytest.mark.parametrize('name', ['endless', 'signalled'])
+def test_a_checkpoint_of_0_2_is_found_in_the_work_dir(tmp_path, name):
+    file, _ = released_runs_0_2.CHECKPOINTS[name]
+    shutil.copy(released_runs_0_2.FOLDER / f'{name}.pth', tmp_path / file)
+    found = released_runs_0_2.resumed(tmp_path, name, resume=True)
+    assert_as_recorded(found, RECORD_0_2['resumed'][name])
+
+
+def test_a_checkpoint_of_0_2_resumes_on_two_ranks(tmp_path):
+    ranks = released_runs_0_2.on_two_ranks('resume', tmp_path)
+    for found, recorded in zip(ranks, RECORD_0_2['ranks'], strict=True):
+        assert_as_recorded(found, recorded)
