@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         count('--iters-per-epoch', args.iters_per_epoch, at_least=1)
     if args.plot:
         plot.check_format(args.plot)
-    differences = []
+    differences: dict[str, diff.Changes] = {}
     with _quiet(), as_config_errors():
         cfg = load_config(args.config, args.cfg_options)
         explanation = explain(cfg, str(args.config), args.iters_per_epoch)

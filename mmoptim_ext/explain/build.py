@@ -1,13 +1,12 @@
 """Builds a config's model and optimizer, and reads the plan off them."""
 
 import copy
-import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from mmengine.config import Config, ConfigDict
-from mmengine.optim import BaseOptimWrapper
+from mmengine.optim import BaseOptimWrapper, DefaultOptimWrapperConstructor
 from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS, DefaultScope
 from torch import nn
 
@@ -24,10 +23,9 @@ from ..runtime.wrappers import named_wrappers, real_groups
 from . import schedule
 from .explanation import Explanation, Member
 from .fold import fold
-from .for_cpu import for_cpu
 from .foreign import add_reasons
-from .meta import may_need_weights, without_weights
-from .scheduling_hooks import hook_cfgs
+from .stand_ins import for_cpu, may_need_weights, without_weights
+from .timing import hook_cfgs
 
 _TABLE_OR_TOKEN = re.compile(
     r'pos(ition|itional)?_emb|rel(ative)?_pos|class_embedding|(cls|mask|dist|reg|register)_token'
@@ -42,34 +40,26 @@ def _build_model(cfg: Config) -> nn.Module:
 
 
 def _read_member(
-    name: str, wrapper: BaseOptimWrapper, tensors: list[TensorInfo], author: str
+    cfg: Config, name: str, wrapper: BaseOptimWrapper, tensors: list[TensorInfo], author: str
 ) -> Member:
-    optimizer = wrapper.optimizer
-    if isinstance(getattr(wrapper, 'plan', None), Plan):
-        # A member of an OptimWrapperDict knows its tensors by the child's names.
-        whole = {id(tensor.param): tensor for tensor in tensors}
-        entries = [
-            dataclasses.replace(entry, tensor=whole.get(id(entry.tensor.param), entry.tensor))
-            for entry in wrapper.plan.entries
-        ]
-        plan = dataclasses.replace(wrapper.plan, entries=entries)
+    defaults, groups = dict(wrapper.optimizer.defaults), real_groups(wrapper)
+    if isinstance(plan := getattr(wrapper, 'plan', None), Plan):
+        # A member of an OptimWrapperDict saw one child only. Show the whole model's names.
+        by_param = {tensor.param: tensor for tensor in tensors}
+        for entry in plan.entries:
+            entry.tensor = by_param.get(entry.tensor.param, entry.tensor)
     else:
-        defaults = optimizer.defaults
         base = Base(defaults.get('lr'), defaults.get('weight_decay'), defaults)
-        plan = plan_from_groups(tensors, real_groups(wrapper), base, author)
+        plan = plan_from_groups(tensors, groups, base, author)
         plan.entries = [entry for entry in plan.entries if not entry.frozen]
-    return Member(
-        name=name,
-        plan=plan,
-        optimizer=type(optimizer).__name__,
-        defaults=dict(optimizer.defaults),
-        accumulation=accumulation(wrapper),
-        groups_built=len(real_groups(wrapper)),
-    )
+    strategy = cfg.get('strategy')  # DeepSpeed accumulates in its engine
+    steps = strategy.get('gradient_accumulation_steps') if isinstance(strategy, Mapping) else None
+    optimizer = type(wrapper.optimizer).__name__
+    return Member(name, plan, optimizer, defaults, steps or accumulation(wrapper), len(groups))
 
 
 def _add_untrained(members: list[Member], tensors: list[TensorInfo], author: str) -> list[str]:
-    """Mark all that will not train as frozen, whether or not an optimizer holds it."""
+    """List every tensor that will not train as frozen. Return a warning if some were forgotten."""
     planned = {entry.tensor for member in members for entry in member.plan.entries}
     rest = [tensor for tensor in tensors if tensor not in planned]
     forgotten = [tensor.name for tensor in rest if tensor.param.requires_grad]
@@ -89,21 +79,21 @@ def _add_untrained(members: list[Member], tensors: list[TensorInfo], author: str
     return []
 
 
-def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Member], list[str]]:
+def _read(cfg: Config, model: nn.Module) -> tuple[str, list[Member], list[str]]:
     """Run the config's constructor. Return its full name, its optimizers, and warnings."""
-    model = without_weights(lambda: _build_model(cfg)) if on_meta else _build_model(cfg)
     wrapper_cfg = for_cpu(copy.deepcopy(cfg.optim_wrapper))
-    cls = lookup(
-        OPTIM_WRAPPER_CONSTRUCTORS, wrapper_cfg.pop('constructor', 'DefaultOptimWrapperConstructor')
-    )
+    named = wrapper_cfg.pop('constructor', 'DefaultOptimWrapperConstructor')
+    cls = lookup(OPTIM_WRAPPER_CONSTRUCTORS, named)
     author, paramwise_cfg = cls.__name__, wrapper_cfg.pop('paramwise_cfg', None)
-    watched = WatchedKeys(paramwise_cfg if isinstance(paramwise_cfg, Mapping) else {})
     is_ours = isinstance(cls, type) and issubclass(cls, GroupedOptimWrapperConstructor)
+    # Other constructors ignore unknown keys without a word, so we record the keys that they read.
+    is_watched = isinstance(paramwise_cfg, Mapping) and not is_ours
+    watched = WatchedKeys(paramwise_cfg if is_watched else {})
     constructor = cls(
-        optim_wrapper_cfg=copy.deepcopy(wrapper_cfg),
-        paramwise_cfg=watched if watched and not is_ours else paramwise_cfg,
+        optim_wrapper_cfg=copy.deepcopy(wrapper_cfg), paramwise_cfg=watched or paramwise_cfg
     )
-    watched.forget_checks(constructor)
+    if type(constructor).__init__ is DefaultOptimWrapperConstructor.__init__:
+        watched.read.clear()  # it has read `custom_keys` only to check its type
 
     tensors = list_tensors(model)
     flags = [tensor.param.requires_grad for tensor in tensors]
@@ -117,20 +107,18 @@ def _read(cfg: Config, on_meta: bool) -> tuple[str, list[Member], list[str]]:
         arguments = dict(optim_wrapper_cfg=wrapper_cfg, paramwise_cfg=changed)
         return cls(**copy.deepcopy(arguments))(model)
 
-    members = [_read_member(name, wrapper, tensors, author) for name, wrapper in wrappers.items()]
+    members = [_read_member(cfg, name, wrappers[name], tensors, author) for name in wrappers]
     warnings = [message for member in members for message in member.plan.warnings]
     for wrapper in wrappers.values():
         warnings += check_bias_warmup(hook_cfgs(cfg), model, wrapper)
-    adopted = [member for member in members if not hasattr(wrappers[member.name], 'plan')]
-    if adopted:
-        keys = WatchedKeys({}) if is_ours else watched
-        warnings += add_reasons(adopted, model, keys, build_again, author)
+    if foreign := [member for member in members if not hasattr(wrappers[member.name], 'plan')]:
+        warnings += add_reasons(foreign, model, watched, build_again, author)
     model.train()  # many backbones act on `frozen_stages` only now
     return full_name(cls), members, warnings + _add_untrained(members, tensors, author)
 
 
 def _pin_names(cfg: Config) -> None:
-    """Replace our names by classes now: the other config of a diff may register others later."""
+    """Replace our names by their classes, before the other config of a diff can reassign them."""
     keys = 'param_scheduler', 'default_hooks', 'custom_hooks'
     for _, node in walk_nested([cfg.get(key) for key in keys]):
         if isinstance(node, dict) and (name := node.get('type')) in OURS:
@@ -138,17 +126,18 @@ def _pin_names(cfg: Config) -> None:
 
 
 def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Explanation:
+    """Work out what a config does to each tensor. No data set is built, and nothing is trained."""
     for key in ('model', 'optim_wrapper'):
         if not isinstance(cfg.get(key), Mapping):
             raise ConfigError(f'{path} has no `{key}`, so there is nothing to explain.')
     notes = []
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope', 'mmengine')):
         try:
-            author, members, warnings = _read(cfg, on_meta=True)
+            author, members, warnings = _read(cfg, without_weights(lambda: _build_model(cfg)))
         except Exception as error:
             if not may_need_weights(error):
                 raise
-            author, members, warnings = _read(cfg, on_meta=False)
+            author, members, warnings = _read(cfg, _build_model(cfg))
             notes.append('The model does not build on the meta device, so it was given weights.')
         explanation = Explanation(path, cfg, author, members, iters_per_epoch, warnings, notes)
         explanation.warnings += [*schedule.check(explanation), *namesakes(cfg)]

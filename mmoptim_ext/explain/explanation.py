@@ -17,14 +17,14 @@ _NOT_SETTINGS = FACTOR_KEYS | LABEL_KEYS | KERNEL_KEYS | {'lr', 'weight_decay'}
 
 @dataclass
 class Member:
-    """One optimizer. `name` is its key in an OptimWrapperDict, or '' if it is the only one."""
+    """One of a config's optimizers."""
 
-    name: str
+    name: str  # its key in an OptimWrapperDict, or '' if it is the only one
     plan: Plan
-    optimizer: str
+    optimizer: str  # the name of its class
     defaults: dict[str, Any]
-    accumulation: int
-    groups_built: int
+    accumulation: int  # iterations in one update
+    groups_built: int  # the stock constructor builds more groups than the plan shows
 
     def options(self, entry: Entry) -> dict[str, Any]:
         """Return the options in which a tensor departs from the optimizer's own."""
@@ -38,7 +38,7 @@ class Member:
         return {
             **freezing,
             'optimizer': self.optimizer,
-            'lr': plain(entry.lr),
+            'lr': jsonable(entry.lr),
             'weight_decay': entry.weight_decay or 0.0,
             'freeze_until': entry.freeze_until,
             **{key: v for key, v in self.defaults.items() if key not in _NOT_SETTINGS},
@@ -48,14 +48,11 @@ class Member:
 
 @dataclass
 class Explanation:
-    """Warnings are about mistakes in the config. Notes are only worth knowing.
-
-    `constructor` is the class that ran, with its module.
-    """
+    """All that is known of one config. `warnings` are its mistakes; `notes` only inform."""
 
     path: str
     cfg: Config
-    constructor: str
+    constructor: str  # the class that ran, with its module
     members: list[Member]
     iters_per_epoch: int | None
     warnings: list[str] = field(default_factory=list)
@@ -71,13 +68,17 @@ class Explanation:
         """Return the groups of all optimizers, in the order in which the views number them."""
         return [(member, group) for member in self.members for group in member.plan.groups()]
 
+    def group_numbers(self) -> dict[int, int]:
+        """Return the number of each trained tensor's group, by the `id` of its entry."""
+        return {id(entry): i for i, (_, group) in enumerate(self.groups()) for entry in group}
+
     def tensors(self, pattern: str | None = None) -> list[tuple[Member, Entry]]:
-        """Return all tensors, or those that `pattern` matches as in a rule, else as text."""
+        """Return all tensors, or those that `pattern` finds as a rule's `match` or as text."""
         found = [(member, entry) for member in self.members for entry in member.plan.entries]
         if pattern is None:
             return found
         for test in (segment_pattern(pattern).search, lambda name: pattern in name):
-            if chosen := [(p, e) for p, e in found if any(map(test, e.tensor.names))]:
+            if chosen := [(m, e) for m, e in found if any(map(test, e.tensor.names))]:
                 return chosen
         hint = suggest_name(pattern, [entry.tensor for _, entry in found])
         raise ConfigError(f'--why {pattern!r} matches no tensor.{hint}')
@@ -88,14 +89,14 @@ def lr_of(entry: Entry) -> float:
     return float(entry.lr or 0)
 
 
-def plain(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """Return a group's value as data that JSON can hold."""
     if hasattr(value, 'tolist'):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [jsonable(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return value if isinstance(value, int | float | str | None) else repr(value)

@@ -1,6 +1,5 @@
 """Writes many tensor names in few lines, and loses none."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -12,11 +11,10 @@ def _choice(segments: list[str]) -> str:
         return segments[0]
     if not all(s.isdecimal() and s == str(int(s)) for s in segments):
         return '{' + ','.join(segments) + '}'
-    runs = []
-    for _, pairs in itertools.groupby(enumerate(sorted(map(int, segments))), lambda p: p[1] - p[0]):
-        first, *rest = (index for _, index in pairs)
-        runs.append(f'{first}-{rest[-1]}' if rest else str(first))
-    return '{' + ','.join(runs) + '}'
+    numbers = set(map(int, segments))
+    firsts = sorted(n for n in numbers if n - 1 not in numbers)
+    lasts = sorted(n for n in numbers if n + 1 not in numbers)
+    return '{' + ','.join(str(a) if a == b else f'{a}-{b}' for a, b in zip(firsts, lasts)) + '}'
 
 
 def fold(names: Iterable[str]) -> list[str]:

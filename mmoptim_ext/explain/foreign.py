@@ -1,7 +1,12 @@
-"""Finds the reasons behind the groups of a constructor that gives none."""
+"""Finds the reasons behind the groups of another project's constructor, which gives none.
+
+Our copy of the stock rule predicts what each key of `paramwise_cfg` does. To check that the
+constructor really obeys a key, it is run again with other numbers in that key.
+"""
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,20 +26,19 @@ from .explanation import Member
 
 #: Runs the constructor again, with some keys of its `paramwise_cfg` changed.
 Build = Callable[[Mapping[str, Any]], BaseOptimWrapper]
-#: For each key, the settings that change when its numbers do: a tensor's id and a group's key.
+#: For each `paramwise_cfg` key, the values that depend on it, such as (a tensor's id, 'lr').
 Moved = dict[str | None, set[tuple[int, str]]]
 
 
 def _ignored(cfg: WatchedKeys, author: str) -> Iterator[str]:
-    for key in [key for key in cfg.keys() if key not in cfg.read]:  # noqa: SIM118
+    for key in cfg.unread():
         if key in STOCK_KEYS:
             hint = ''
         elif key in PARAMWISE_KEYS:
             hint = " It works with constructor='GroupedOptimWrapperConstructor'."
         else:
             hint = suggest(key, [*STOCK_KEYS, *cfg.read])
-        if key != '_scope_':
-            yield f'{author} ignores paramwise_cfg[{key!r}].{hint}'
+        yield f'{author} ignores paramwise_cfg[{key!r}].{hint}'
 
 
 def _agree(a: Any, b: Any) -> bool:
@@ -48,7 +52,7 @@ def _nudged(value: Any) -> Any:
     return value * 2 + 0.5 if type(value) in (int, float) else value
 
 
-def _settings(wrappers: BaseOptimWrapper) -> dict[tuple[int, str], str]:
+def _group_values(wrappers: BaseOptimWrapper) -> dict[tuple[int, str], str]:
     return {
         (id(param), name): repr(group[name])
         for wrapper in named_wrappers(wrappers).values()
@@ -60,14 +64,12 @@ def _settings(wrappers: BaseOptimWrapper) -> dict[tuple[int, str], str]:
 
 def _probe(cfg: Mapping[str, Any], build: Build) -> Moved:
     """Run the constructor once more for each key, with other numbers in it."""
-    if not cfg:
-        return {}
-    before = _settings(build({}))
+    before = _group_values(build({})) if cfg else {}
     moved: Moved = {}
     for key, value in cfg.items():
         after = {}
         with contextlib.suppress(Exception):  # if it refuses the new value, it reads the key
-            after = _settings(build({key: _nudged(value)}))
+            after = _group_values(build({key: _nudged(value)}))
         moved[key] = {setting for setting in before if before[setting] != after.get(setting)}
     return moved
 
@@ -75,18 +77,21 @@ def _probe(cfg: Mapping[str, Any], build: Build) -> Moved:
 def _reasons(
     entry: Entry, stock: list[Effect], moved: Moved, base: Base, author: str
 ) -> list[Effect]:
-    """Credit a key with a value that it both moves and predicts, and the author with the rest."""
+    """Keep the `stock` effects that explain a tensor's values. The rest is `author`'s doing."""
 
     def moves(effect: Effect, setting: str) -> bool:
         return (id(entry.tensor.param), setting) in moved[effect.source.key]
 
-    credits = [{o: v for o, v in e.options.items() if moves(e, o)} for e in stock]
-    credits = [{'options': options} if options else {} for options in credits]
+    credits: list[dict[str, Any]] = []  # for each stock effect, the fields that are confirmed
+    for effect in stock:
+        options = {key: value for key, value in effect.options.items() if moves(effect, key)}
+        credits.append({'options': options} if options else {})
     own: dict[str, Any] = {}
     for value, factor in (('lr', 'lr_mult'), ('weight_decay', 'decay_mult')):
         causes = [effect for effect in stock if moves(effect, value)]
         actual, start = getattr(entry, value), getattr(base, value)
-        if not _agree(actual, getattr(make_entry(entry.tensor, causes, base, False), value)):
+        predicted = getattr(make_entry(entry.tensor, causes, base, frozen=False), value)
+        if not _agree(actual, predicted):
             own |= {factor: actual / float(start)} if start else {value: actual}
             continue
         for effect, credit in zip(stock, credits):
@@ -101,20 +106,20 @@ def add_reasons(
 ) -> list[str]:
     """Replace the effects of adopted entries by what is known of their cause. Return warnings."""
     context = Context(model)
-    by_param: dict[int, list[Effect]] = {}
+    by_param: dict[int, list[Effect]] = defaultdict(list)
     used = {key: value for key, value in dict.items(cfg) if key in cfg.read and value is not None}
     with contextlib.suppress(ConfigError):  # another project may give these keys another form
         option_names = {name for member in members for name in member.defaults}
         for tensor, effect in StockRule(used, option_names).effects(context):
-            by_param.setdefault(id(tensor.param), []).append(effect)
+            by_param[id(tensor.param)].append(effect)
     keys = {effect.source.key for effects in by_param.values() for effect in effects}
     moved = _probe({key: value for key, value in used.items() if key in keys}, build)
-    matched: dict[Source, None] = {}
+    matched: dict[Source, None] = {}  # the keys that should change some tensor, in order
     credited: set[Source] = set()
     for member in members:
         base = member.plan.base
         for entry in member.plan.entries:
-            stock = by_param.get(id(entry.tensor.param), [])
+            stock = by_param[id(entry.tensor.param)]
             entry.effects = _reasons(entry, stock, moved, base, author)
             for effect in stock:
                 alone = make_entry(entry.tensor, [effect], base, frozen=False)

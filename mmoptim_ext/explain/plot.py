@@ -1,6 +1,5 @@
 """Draws lr and weight decay over the run, and lr by layer."""
 
-import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -19,8 +18,8 @@ from ..grouping.summary import counted
 from .explanation import Explanation, Member, lr_of
 from .fold import shared_prefix
 from .layers import by_layer
-from .run import ASSUMED_NOTE
 from .schedule import Curves
+from .timing import ASSUMED_NOTE
 
 _FORMATS = ('.png', '.pdf', '.svg')
 _MOST_IN_LEGEND = 6
@@ -49,7 +48,7 @@ def _literal(text: str) -> str:
 
 
 def _colours(values: set[float], palette: str, lightest: float, darkest: float) -> dict[float, Any]:
-    """The highest value is the darkest."""
+    """Give each value a shade of the palette. The highest value gets the darkest."""
     shades = np.linspace(darkest, lightest, len(values))
     return dict(zip(sorted(values, reverse=True), map(mpl.colormaps[palette], shades)))
 
@@ -74,24 +73,26 @@ def _label(groups: list[list[Entry]], key: str) -> str:
 def _over_time(
     axes: Axes, curves: Curves, key: str, groups: list[list[Entry]], colours: list[Any]
 ) -> None:
-    run, values = curves.run, curves.of(key)
-    x = curves.iterations / run.epoch_length if run.epochs else curves.iterations
-    lines = _distinct(values)
-    drawn = [axes.plot(x, values[:, c[0]], color=colours[c[0]], clip_on=False)[0] for c in lines]
-    for order, line in enumerate(drawn):  # where lines meet, the highest stays in sight
-        line.set_zorder(3 + 1 / (1 + order))
+    duration, values = curves.duration, curves.of(key)
+    x = curves.iterations / duration.epoch_length if duration.epochs else curves.iterations
+    lines, drawn = _distinct(values), []
+    for order, (column, *_) in enumerate(lines):
+        zorder = 3 + 1 / (1 + order)  # where lines meet, the highest stays in sight
+        drawn += axes.plot(
+            x, values[:, column], color=colours[column], zorder=zorder, clip_on=False
+        )
     top = values.max() * 1.05
     if 1 < len(lines) <= _MOST_IN_LEGEND:
         labels = [_label([groups[column] for column in line], key) for line in lines]
         axes.legend(drawn, labels, loc='upper right', handlelength=1.2, borderaxespad=0)
         under_legend = values[x >= x[-1] / 2].max()
-        top = max(top, under_legend / (0.95 - 0.07 * len(lines)))
-    axes.set_xlim(0, run.epochs or run.iterations)
+        top = max(top, under_legend / (0.95 - 0.07 * len(lines)))  # make room for the legend
+    axes.set_xlim(0, duration.epochs or duration.iterations)
     axes.set_ylim(0, top or 1)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 4, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=''))
-    guess = f' (assuming {run.epoch_length:,} iterations an epoch)' if run.assumed else ''
-    axes.set_xlabel(('epoch' if run.epochs else 'iteration') + guess)
+    guess = f' (assuming {duration.epoch_length:,} iterations an epoch)' if duration.assumed else ''
+    axes.set_xlabel(('epoch' if duration.epochs else 'iteration') + guess)
 
 
 def _short(label: str) -> str:
@@ -144,7 +145,7 @@ def _row(row: Sequence[Axes], member: Member, curves: Curves | None) -> None:
 
 
 def draw(explanation: Explanation, curves: list[Curves | None]) -> Figure:
-    """A row for each optimizer. An lr has the same colour in the first panel and the last."""
+    """Draw three panels for each optimizer. An lr has one colour in the first and in the last."""
     members = explanation.members
     others = {key for own in curves if own for key in own.values} - {'lr', 'weight_decay'}
     if others:
@@ -166,13 +167,6 @@ def check_format(path: Path) -> None:
         raise unknown('--plot format', path.suffix, _FORMATS)
 
 
-def save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, file: Any, **options: Any) -> None:
     with mpl.rc_context(STYLE):
-        figure.savefig(path, dpi=200)
-
-
-def as_svg(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    with mpl.rc_context(STYLE):
-        figure.savefig(buffer, format='svg', metadata={'Date': None})
-    return buffer.getvalue()
+        figure.savefig(file, dpi=200, **options)

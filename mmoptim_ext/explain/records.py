@@ -4,19 +4,20 @@ from typing import Any
 
 from ..grouping.plan import Entry
 from ..grouping.summary import elements
-from .diff import Difference
-from .explanation import Explanation, Member, plain
+from .diff import Changes
+from .explanation import Explanation, Member, jsonable
 
 
 def _values(member: Member, entry: Entry) -> dict[str, Any]:
     if entry.frozen:
         return dict(lr=None, weight_decay=None, options={})
-    return plain(dict(lr=entry.lr, weight_decay=entry.weight_decay, options=member.options(entry)))
+    return jsonable(
+        dict(lr=entry.lr, weight_decay=entry.weight_decay, options=member.options(entry))
+    )
 
 
 def as_json(explanation: Explanation, tensors: list[tuple[Member, Entry]]) -> dict[str, Any]:
-    groups = explanation.groups()
-    index = {id(entry): i for i, (_, group) in enumerate(groups) for entry in group}
+    numbers = explanation.group_numbers()
     return {
         'parameters': [
             {
@@ -27,7 +28,7 @@ def as_json(explanation: Explanation, tensors: list[tuple[Member, Entry]]) -> di
                 'reasons': entry.reasons,
                 'shape': list(entry.tensor.shape),
                 'tied_to': entry.tensor.names[1:],
-                'group': index.get(id(entry)),
+                'group': numbers.get(id(entry)),
             }
             for member, entry in tensors
         ],
@@ -41,12 +42,12 @@ def as_json(explanation: Explanation, tensors: list[tuple[Member, Entry]]) -> di
                 'elements': elements(group),
                 'param_names': [entry.name for entry in group],
             }
-            for member, group in groups
+            for member, group in explanation.groups()
         ],
         'warnings': explanation.warnings,
         **({'notes': list(dict.fromkeys(explanation.notes))} if explanation.notes else {}),
     }
 
 
-def differences_as_json(differences: list[Difference]) -> list[dict[str, Any]]:
-    return [{'name': d.name, 'changes': plain(d.changes)} for d in differences]
+def differences_as_json(differences: dict[str, Changes]) -> list[dict[str, Any]]:
+    return [{'name': name, 'changes': jsonable(changes)} for name, changes in differences.items()]

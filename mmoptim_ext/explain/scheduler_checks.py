@@ -6,7 +6,7 @@ from ..compat.schedulers import ParamScheduler
 from ..runtime.wrappers import real_groups
 from ..schedulers.replay import waits_for_validation
 
-# The stock schedulers' arguments that are values and not factors, each with what to use instead.
+# These arguments of stock schedulers ignore a group's factor. Each has what to use instead.
 _ABSOLUTE = {
     'eta_max': 'a list with a value for each group, or WarmupAnnealingLR',
     'eta_min': "eta_min_ratio where the scheduler has it, or WarmupAnnealingLR's end_ratio",
@@ -17,8 +17,9 @@ _ABSOLUTE = {
 def _one_value_for_all(scheduler: ParamScheduler, key: str) -> float | None:
     """Return the scheduler's argument, if it gives every group the same number."""
     value = getattr(scheduler, key, None)
-    first, *rest = value if isinstance(value, list | tuple) and value else [value]
-    return first if isinstance(first, int | float) and all(v == first for v in rest) else None
+    if isinstance(value, list | tuple) and len(set(value)) == 1:
+        value = value[0]
+    return value if isinstance(value, int | float) else None
 
 
 def scheduler_warnings(schedulers: Iterable[ParamScheduler], has_epochs: bool) -> Iterator[str]:

@@ -15,13 +15,13 @@ from rich.text import Text
 from ..checks import printable
 from ..grouping.plan import Base, Entry
 from ..grouping.summary import counted, elements, totals
-from .diff import Difference
+from .diff import Changes
 from .explanation import Explanation, Member, lr_of
 from .fold import fold, one_line
 from .words import extras, format_lr, format_value, headline, rules_used
 
-_NAME_LINES = 32  # shared among the groups
-_BAR = 8
+_NAME_LINES = 32  # lines of names in the whole table, shared among the groups
+_BAR = 8  # characters in the bar of the highest lr
 
 
 class _Console(Console):
@@ -47,7 +47,7 @@ def _table(*columns: Column) -> Table:
 
 
 def _show_table(console: Console, table: Table) -> None:
-    """Without the spaces that pad each line, which a narrower pager would wrap."""
+    """Print a table without the spaces that pad its lines, which a narrower pager would wrap."""
     with console.capture() as capture:
         console.print(table)
     for line in capture.get().splitlines():
@@ -59,7 +59,7 @@ def _number(title: str, style: str = '') -> Column:
 
 
 def _names(entries: list[Entry], lines: int, label: str = '') -> Text:
-    """Give each pattern a line while there are lines to spare, and the rest the last one."""
+    """Fold the names into at most `lines` lines. The last one counts what did not fit."""
     names = [printable(entry.name) for entry in entries]
     patterns = fold(names) if lines > 1 else [one_line(names)]
     if len(patterns) > lines:
@@ -75,7 +75,8 @@ def _names(entries: list[Entry], lines: int, label: str = '') -> Text:
 def _bar(share: float, console: Console) -> Text:
     if not console.encoding.startswith('utf'):
         return Text('#' * round(share * _BAR))
-    whole, eighths = divmod(max(round(share * _BAR * 8), share > 0), 8)
+    least = 1 if share > 0 else 0  # any lr above 0 gets a sliver
+    whole, eighths = divmod(max(round(share * _BAR * 8), least), 8)
     return Text('█' * whole + ' ▏▎▍▌▋▊▉'[eighths].strip())
 
 
@@ -131,7 +132,7 @@ def _lr_and_decay(values: Base | Entry) -> str:
 
 
 def show_reasons(console: Console, tensors: list[tuple[Member, Entry]]) -> None:
-    """Tensors with the same chain of rules share a paragraph."""
+    """Print the rules behind each tensor. Tensors with the same rules share a paragraph."""
     chains = defaultdict(list)
     for member, entry in tensors:
         start, result = _lr_and_decay(member.plan.base), _lr_and_decay(entry)
@@ -143,7 +144,8 @@ def show_reasons(console: Console, tensors: list[tuple[Member, Entry]]) -> None:
         )
         chains[chain].append(printable(entry.name))
     for index, ((start, *steps, result), names) in enumerate(chains.items()):
-        console.print('\n' * (index > 0) + '\n'.join(fold(names)), style='bold', soft_wrap=True)
+        gap = '\n' if index else ''
+        console.print(gap + '\n'.join(fold(names)), style='bold', soft_wrap=True)
         console.print(f'    {start}', style='dim', soft_wrap=True)
         for step in steps:
             console.print(f'    {step}', soft_wrap=True)
@@ -159,7 +161,7 @@ def _change(key: str, a: object, b: object) -> str:
 
 
 def show_differences(
-    console: Console, first: Explanation, second: Explanation, differences: list[Difference]
+    console: Console, first: Explanation, second: Explanation, differences: dict[str, Changes]
 ) -> None:
     console.print(f'{first.path} -> {second.path}', style='bold', soft_wrap=True)
     console.print(f'{first.constructor} -> {second.constructor}', style='dim', soft_wrap=True)
@@ -169,9 +171,9 @@ def show_differences(
         console.print(f'No differences in {total}{caveat}.', style='green')
         return
     alike = defaultdict(list)
-    for difference in differences:
-        changes = (_change(key, *pair) for key, pair in difference.changes.items())
-        alike[', '.join(changes)].append(printable(difference.name))
+    for name, changes in differences.items():
+        text = ', '.join(_change(key, *pair) for key, pair in changes.items())
+        alike[text].append(printable(name))
     for change, names in alike.items():
         console.print(f'\n{change}', style='cyan', soft_wrap=True)
         for pattern in fold(names):
@@ -180,12 +182,8 @@ def show_differences(
 
 
 def show_remarks(console: Console, explanation: Explanation) -> None:
-    remarks = [
-        *(Text(f'note: {printable(note)}', 'dim') for note in dict.fromkeys(explanation.notes)),
-        *(
-            Text.assemble(('warning: ', 'bold yellow'), printable(text))
-            for text in explanation.warnings
-        ),
-    ]
+    remarks = [Text(f'note: {printable(note)}', 'dim') for note in dict.fromkeys(explanation.notes)]
+    for text in explanation.warnings:
+        remarks.append(Text.assemble(('warning: ', 'bold yellow'), printable(text)))
     if remarks:
         console.print('', *remarks, sep='\n', soft_wrap=True)

@@ -6,27 +6,23 @@ from typing import Any
 from ..grouping.effects import Effect
 from ..grouping.plan import Entry
 from ..grouping.summary import counted
-from .explanation import Member, plain
+from .explanation import Member, jsonable
 
 
 def format_value(value: Any) -> str:
-    value = plain(value)
+    value = jsonable(value)
     if value is None:
         return '-'
     return f'{value:.4g}' if isinstance(value, float) else str(value)
 
 
 def format_lr(value: Any) -> str:
-    """An lr, in a form that lines up in a column.
-
-    >>> format_lr(0.000125)
-    '1.25e-04'
-    """
+    """Write an lr as in `1.25e-04`, so that it lines up in a column."""
     return '-' if value is None else f'{float(value):.2e}'
 
 
 def extras(member: Member, entry: Entry) -> str:
-    """What sets a group apart, beside its lr and decay."""
+    """Return a group's name, and the options in which it differs from the optimizer's."""
     options = [f'{key}={value!r}' for key, value in member.options(entry).items()]
     return ', '.join([f'[{entry.group}]', *options] if entry.group else options)
 

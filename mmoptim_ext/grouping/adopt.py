@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from mmengine.optim import DefaultOptimWrapperConstructor
 
 from ..checks import ConfigError, some
 from .effects import Effect, Source
@@ -20,6 +19,9 @@ class WatchedKeys(dict):
     def __init__(self, cfg: Mapping[str, Any]) -> None:
         super().__init__(cfg)
         self.read: set[str] = set()
+
+    def unread(self) -> list[str]:
+        return [key for key in super().__iter__() if key not in {*self.read, '_scope_'}]
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
@@ -45,11 +47,6 @@ class WatchedKeys(dict):
     def items(self) -> Any:
         self.read.update(self.keys())
         return super().items()
-
-    def forget_checks(self, constructor: object) -> None:
-        """The stock `__init__` reads `custom_keys` only to check its type."""
-        if type(constructor).__init__ is DefaultOptimWrapperConstructor.__init__:
-            self.read.clear()
 
 
 def plan_from_groups(

@@ -61,6 +61,11 @@ def relative(name: str, prefix: str) -> str | None:
     return name[len(prefix) + 1 :] if name.startswith(prefix + '.') else None
 
 
+def ancestors(name: str) -> list[str]:
+    """Return `['a', 'a.b', 'a.b.c']` for `'a.b.c'`."""
+    return list(itertools.accumulate(name.split('.'), join))
+
+
 def common_parent(names: Iterable[str]) -> str:
     """Return the path of the innermost module that holds all the names.
 
