@@ -1,4 +1,4 @@
-"""The one owner of all that this package attaches to an optimizer and its wrapper."""
+"""The controller owns everything that this package attaches to an optimizer and its wrapper."""
 
 import functools
 import types
@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from mmengine.optim import BaseOptimWrapper
+from mmengine.optim import BaseOptimWrapper, OptimWrapperDict
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..checkpoints.version import KEY, new_record, read_record
 from ..compat.schedulers import search_schedulers
 from ..compat.wrappers import count_call, counts_its_calls, never_compiled
+from ..grouping.groups import params_of
 from .clock import Clock
 from .part import ORDER, Part
 
@@ -27,7 +28,8 @@ class Controller:
         wrapper: None for a bare optimizer.
         parts: By name, in the order of `ORDER`.
         kernel: A step to take in place of the optimizer's own.
-        is_bare_step: The present update began at the optimizer, so the wrapper does not clip it.
+        is_bare_step: A script called `optimizer.step` itself, so the wrapper does not clip.
+        has_closure: `step` was given a closure, so this update's gradients are still to come.
         skipping: A part sets this to leave out the rest of the present update.
     """
 
@@ -37,7 +39,7 @@ class Controller:
         self.clock = Clock()
         self.parts: dict[str, Part] = {}
         self.kernel: Callable[..., Any] | None = None
-        self.skipping = self.is_bare_step = False
+        self.skipping = self.is_bare_step = self.has_closure = False
         self._is_started = self._is_updating = self._is_counted = False
         self._schedulers: list[weakref.ref] = []
         self._knows_all_schedulers = False
@@ -54,7 +56,12 @@ class Controller:
 
     @classmethod
     def of(cls, target: BaseOptimWrapper | Optimizer) -> 'Controller':
-        """Return the controller of a wrapper or an optimizer, and attach one if there is none."""
+        """Return the controller of a wrapper or an optimizer, and attach one if there is none.
+
+        An `OptimWrapperDict` has one for each optimizer, and gives them as `Controllers`.
+        """
+        if isinstance(target, OptimWrapperDict):
+            return Controllers({name: cls.of(member) for name, member in target.items()})  # type: ignore[return-value]
         controller = vars(target).get(_ATTRIBUTE)
         if not isinstance(target, BaseOptimWrapper):
             return controller or cls(target)
@@ -78,7 +85,7 @@ class Controller:
         vars(self.wrapper)[name] = value
 
     def override_optimizer(self, name: str, handler: Callable) -> None:
-        """Send calls of a method to `handler`. Schedulers need what they find there to be bound."""
+        """Send a method's calls to `handler`, through a bound method, as schedulers expect one."""
         optimizer, current = self.optimizer, getattr(self.optimizer, name)
         self._on_optimizer.setdefault(name, vars(optimizer).get(name))
         self._handlers[name] = handler
@@ -105,7 +112,7 @@ class Controller:
         return vars(self) | dict(_schedulers=[], _knows_all_schedulers=False, _on_optimizer={})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A wrapper's copy keeps its overrides, but torch copies an optimizer without them."""
+        """Put the optimizer's overrides back, as torch leaves them out of a copy."""
         vars(self).update(state, _is_started=False)
         vars(self.optimizer)[_ATTRIBUTE] = self
         for name, handler in self._handlers.items():
@@ -129,24 +136,30 @@ class Controller:
 
     def remove(self, part: Part) -> None:
         self.parts = {name: other for name, other in self.parts.items() if other is not part}
+        part.controller = self
         part.on_detach()
 
-    def params(self) -> Iterator[Tensor]:
-        return (param for group in self.optimizer.param_groups for param in group['params'])
+    def _each_part(self) -> Iterator[Part]:
+        for part in self.parts.values():
+            part.controller = self  # one part may serve several optimizers, one at a time
+            yield part
+
+    def params(self) -> list[Tensor]:
+        return params_of(self.optimizer.param_groups)
 
     def groups(self) -> list[dict[str, Any]]:
         """Return the groups, with the wrapper's base-lr group if it has one."""
         return (self.wrapper or self.optimizer).param_groups
 
     def sign_in(self, *schedulers: Any, are_all: bool = False) -> None:
-        """Make schedulers known, without keeping them alive. `are_all` spares the search."""
+        """Keep weak references to schedulers. `are_all` says that there are no others to find."""
         known = [ref() for ref in self._schedulers]
         self._schedulers += [weakref.ref(s) for s in schedulers if s not in known]
         self._knows_all_schedulers |= are_all
         self.restart()
 
     def schedulers(self, search: bool = False) -> list[Any]:
-        """Return the known schedulers; with `search`, also stock ones that nobody has named."""
+        """Return the known schedulers; with `search`, also stock ones that did not sign in."""
         known = [scheduler for ref in self._schedulers if (scheduler := ref()) is not None]
         if search and not self._knows_all_schedulers:
             found = search_schedulers(*filter(None, (self.optimizer, self.wrapper)))
@@ -165,7 +178,8 @@ class Controller:
         """
         if self._is_started:
             return
-        self._is_started, clock = True, self.clock
+        self._is_started = True
+        clock = self.clock
         if self.wrapper is not None:
             clock.read_wrapper(self.wrapper)
             if clock.epoch_length is None:
@@ -173,11 +187,11 @@ class Controller:
         if not self._is_counted:  # no count was saved, but the Runner knows the iteration
             clock.update = max(clock.update, clock.iteration // clock.accumulation)
         self._is_counted = True
-        for part in self.parts.values():
+        for part in self._each_part():
             part.on_start()
 
-    # An update. None of it is compiled: each new lr or count would be compiled again, and torch
-    # 2.1 makes an optimizer that compiled code has seen `capturable`.
+    # An update. It is kept from torch.compile, which would compile again for each new lr or count.
+    # torch 2.1 would also set `capturable` on an optimizer that compiled code has seen.
 
     @never_compiled
     def _pass_on(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -189,7 +203,7 @@ class Controller:
     def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.start()
         self.clock.iteration += 1
-        for part in self.parts.values():
+        for part in self._each_part():
             part.before_backward(loss)
         return self._original(self.wrapper, 'backward')(loss, *args, **kwargs)
 
@@ -204,7 +218,7 @@ class Controller:
         if not self._is_updating:
             self.is_bare_step = True
             return self._update(self._step, *args, **kwargs)
-        for part in self.parts.values():
+        for part in self._each_part():
             part.before_step()
         if self.skipping:
             return None
@@ -215,8 +229,14 @@ class Controller:
     def _update(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
         self.start()
         self._is_updating, self.skipping = True, False
+        closure = args[0] if args else kwargs.get('closure')
+        self.has_closure = callable(closure)
+        if self.has_closure and args:
+            args = functools.partial(self._run_closure, closure), *args[1:]
+        elif self.has_closure:
+            kwargs['closure'] = functools.partial(self._run_closure, closure)
         try:
-            for part in self.parts.values():
+            for part in self._each_part():
                 part.before_update()
             result = None if self.skipping else step(*args, **kwargs)
         finally:
@@ -224,12 +244,18 @@ class Controller:
         self.clock.update += 1
         if self.wrapper is not None:
             count_call(self.wrapper)
-        for part in self.parts.values():
+        for part in self._each_part():
             part.after_update()
         return result
 
+    def _run_closure(self, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        for part in self._each_part():
+            part.after_closure()
+        return loss
+
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        for part in self.parts.values():
+        for part in self._each_part():
             part.on_new_group(param_group)
         self._original(self.optimizer, 'add_param_group')(param_group)
         self.restart()
@@ -238,16 +264,16 @@ class Controller:
 
     def prepare_save(self) -> None:
         """Bring to rank 0 what it needs for a checkpoint. Every rank must call this."""
-        for part in self.parts.values():
+        for part in self._each_part():
             part.prepare_save()
         if hasattr(self.optimizer, 'consolidate_state_dict'):  # ZeRO, ours or torch's
             self.optimizer.consolidate_state_dict()
 
     def _state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         saved = self._original(self.optimizer, 'state_dict')(*args, **kwargs)
-        for part in self.parts.values():
+        for part in self._each_part():
             part.before_save(saved)
-        states = {name: state for name, part in self.parts.items() if (state := part.state_dict())}
+        states = {part.name: state for part in self._each_part() if (state := part.state_dict())}
         if states:
             saved[KEY] = new_record(states, updates=self.clock.update)
         return saved
@@ -256,16 +282,34 @@ class Controller:
         saved, record = dict(state_dict), read_record(state_dict)
         saved.pop(KEY, None)
         self._unclaimed = {k: v for k, v in record['parts'].items() if k not in self.parts}
-        for name, part in self.parts.items():
-            part.load_state_dict(record['parts'].get(name, {}))
+        for part in self._each_part():
+            part.load_state_dict(record['parts'].get(part.name, {}))
             part.before_load(saved)
         result = self._original(self.optimizer, 'load_state_dict')(saved, *args, **kwargs)
         self._is_counted = record.get('updates') is not None
         self.clock.update = record['updates'] if self._is_counted else _most_steps(saved)
-        for part in self.parts.values():
+        for part in self._each_part():
             part.after_load()
         self.restart()
         return result
+
+
+class Controllers(dict[str, Controller]):
+    """The controllers of several optimizers, by name."""
+
+    def add(self, part: _Part) -> _Part:
+        """Add one part to all. At each event, `part.controller` is the one that is calling."""
+        for controller in self.values():
+            controller.add(part)
+        return part
+
+    def remove(self, part: Part) -> None:
+        for controller in self.values():
+            controller.remove(part)
+
+    def detach(self) -> None:
+        for controller in self.values():
+            controller.detach()
 
 
 def _restore(target: object, hidden: dict[str, Any]) -> None:
@@ -278,5 +322,6 @@ def _restore(target: object, hidden: dict[str, Any]) -> None:
 
 
 def _most_steps(saved: dict[str, Any]) -> int:
+    """Estimate the number of updates, for a checkpoint that was written without us."""
     states = (state for state in saved.get('state', {}).values() if isinstance(state, dict))
     return int(max((float(state.get('step', 0)) for state in states), default=0))

@@ -29,7 +29,7 @@ def _statistics_held_until(entry: Entry) -> float:
 
 
 def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Parameter]:
-    """Turn `requires_grad` off, and return the tensors whose wrapper still insists on it."""
+    """Turn `requires_grad` off. Return the tensors for which DDP or FSDP1 needs it to stay on."""
     if fsdp_units(model):  # FSDP1 keeps the flag on its own flat tensor
         return params
     insisted: list[nn.Parameter] = []
@@ -38,9 +38,8 @@ def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Par
     for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
         own = {id(p) for p in ddp.parameters()}
         affected = [p for p in params if id(p) in own]
-        if affected and not (
-            any(p.requires_grad for p in ddp.parameters()) and rebuild_reducer(ddp)
-        ):
+        has_trainable = any(p.requires_grad for p in ddp.parameters())
+        if affected and not (has_trainable and rebuild_reducer(ddp)):
             insisted += affected
     for param in insisted:
         param.requires_grad_(True)
@@ -48,15 +47,23 @@ def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Par
 
 
 class _StatisticsHold:
-    """Runs a norm layer in eval mode. It is done per call, as the loops keep calling train()."""
+    """Runs a norm layer in eval mode. It acts at each call, as the loops keep calling train()."""
 
-    def __init__(self, norm: nn.Module) -> None:
-        self.until = 0.0
-        self.is_on = False  # torch.compile would compile the model again for each count it read
+    def __init__(self, norm: nn.Module, until: float) -> None:
+        self.norm, self.until = norm, until
+        self.is_on = False  # a flag, as torch.compile would compile again for each new count
         self.was_training = True
         vars(norm)[_HOLD] = self
-        norm.register_forward_pre_hook(self.before)
-        norm.register_forward_hook(self.after, always_call=True)
+        self.hooks = [
+            norm.register_forward_pre_hook(self.before),
+            norm.register_forward_hook(self.after, always_call=True),
+        ]
+
+    def remove(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+        if vars(self.norm).get(_HOLD) is self:  # a newer optimizer may have set its own
+            del vars(self.norm)[_HOLD]
 
     def before(self, norm: nn.Module, _: Any) -> None:
         self.was_training = norm.training
@@ -68,17 +75,16 @@ class _StatisticsHold:
 
 
 def _warn_of_checkpointing(plan: Plan) -> None:
-    """A reentrant checkpoint whose input needs no gradient gives its own tensors none."""
+    """Under reentrant checkpointing, a block gets no gradients if its input needs none."""
     flags = ('with_cp', 'use_checkpoint', 'grad_checkpointing', 'gradient_checkpointing')
     for entry in plan.entries:
         owners = () if entry.frozen else entry.tensor.owners[0]
-        if flag := next(
-            (f for module in owners for f in flags if vars(module).get(f) is True), None
-        ):
+        flags_on = [flag for module in owners for flag in flags if vars(module).get(flag) is True]
+        if flags_on:
             warn(
-                f'The first layers are frozen, and {entry.name} is under {flag}=True. If that is '
-                "torch's reentrant checkpointing, such blocks get no gradient: check with "
-                'OptimMonitorHook, and use use_reentrant=False or freeze_until.'
+                f'The first layers are frozen, and {entry.name} is under {flags_on[0]}=True. If '
+                "that is torch's reentrant checkpointing, such blocks get no gradient: check "
+                'with OptimMonitorHook, and use use_reentrant=False or freeze_until.'
             )
             return
 
@@ -92,7 +98,7 @@ class Freezing(Part):
         self.model, self.plan = model, plan
         self.holds: list[_StatisticsHold] = []
         self.held = [(e.tensor.param, e.freeze_until) for e in plan.entries if e.freeze_until]
-        # Frozen by the model itself, which may mean to release them later.
+        # The model froze these itself, so they are not in the optimizer.
         self.left_out = [e.tensor for e in plan.entries if frozen_by_model(e)]
 
     def on_attach(self) -> None:
@@ -109,6 +115,10 @@ class Freezing(Part):
         if by_rule and not entries[0].tensor.param.requires_grad:
             _warn_of_checkpointing(self.plan)
 
+    def on_detach(self) -> None:
+        for hold in self.holds:
+            hold.remove()
+
     def _hold_norms(self, model: nn.Module, plan: Plan) -> None:
         """Set the holds of this plan's norm layers, in place of an earlier optimizer's."""
         until = {id(entry.tensor.param): _statistics_held_until(entry) for entry in plan.entries}
@@ -119,10 +129,10 @@ class Freezing(Part):
                 # A norm with no tensors of its own goes with the nearest module that has some.
                 params = next(p for module in reversed(chain) if (p := list(module.parameters())))
                 limit = min(until.get(id(param), -1) for param in params)  # -1: another optimizer's
-                if limit > 0 or (limit == 0 and _HOLD in vars(norm)):
-                    hold = vars(norm).get(_HOLD) or _StatisticsHold(norm)
-                    hold.until = limit
-                    self.holds.append(hold)
+                if limit >= 0 and _HOLD in vars(norm):
+                    vars(norm)[_HOLD].remove()
+                if limit > 0:
+                    self.holds.append(_StatisticsHold(norm, limit))
         self._switch_holds()
 
     def _switch_holds(self) -> None:
@@ -132,14 +142,22 @@ class Freezing(Part):
     on_start = after_update = after_load = _switch_holds
 
     def before_update(self) -> None:
+        waiting = self._discard_gradients()
+        # GradScaler refuses a step with no gradient at all, so that is skipped. But a closure is
+        # yet to make gradients, and under FSDP1 another rank may have some.
+        if waiting and not self.controller.has_closure and not is_flat_view(waiting[0]):
+            self.controller.skipping |= all(p.grad is None for p in self.controller.params())
+        self._check_left_out()
+
+    def after_closure(self) -> None:
+        self._discard_gradients()
+
+    def _discard_gradients(self) -> list[nn.Parameter]:
+        """Return the tensors that `freeze_until` has not released yet."""
         waiting = [param for param, until in self.held if self.controller.clock.update < until]
         for param in waiting + self.discarded:
             param.grad = None
-        # Under FSDP1, another rank may have the gradients that this one lacks.
-        if waiting and not is_flat_view(waiting[0]):
-            # GradScaler refuses a step with no gradient at all.
-            self.controller.skipping |= all(p.grad is None for p in self.controller.params())
-        self._check_left_out()
+        return waiting
 
     def _check_left_out(self) -> None:
         if not any(tensor.param.requires_grad for tensor in self.left_out):

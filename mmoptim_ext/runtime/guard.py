@@ -27,8 +27,8 @@ def guard_settings(cfg: Any) -> dict[str, Any] | None:
         return dict(only_beside_clipping=True)
     if not isinstance(cfg, Mapping):
         return {} if flag('skip_bad_updates', cfg) else None
-    for key in cfg.keys() - {'max_in_a_row', 'spike_sigmas'}:
-        raise unknown('skip_bad_updates key', key, ['max_in_a_row', 'spike_sigmas'])
+    if stray := cfg.keys() - {'max_in_a_row', 'spike_sigmas'}:
+        raise unknown('skip_bad_updates key', stray.pop(), ['max_in_a_row', 'spike_sigmas'])
     sigmas = cfg.get('spike_sigmas')
     return dict(
         max_in_a_row=count('max_in_a_row', cfg.get('max_in_a_row', 10), at_least=1),
@@ -44,6 +44,7 @@ class Statistics:
         self.copy: list[Tensor] = []
 
     def _buffers(self) -> list[list[Tensor]]:
+        """Return the buffers in lists that can each be copied with one call."""
         alike = defaultdict(list)
         for buffer in (b for norm in self.norms for b in norm.buffers(recurse=False)):
             if not nn.parameter.is_lazy(buffer):
@@ -86,7 +87,7 @@ class Guard(Part):
         self.load_state_dict({})
 
     def has_work(self) -> bool:
-        """Unasked, it acts only where the norm is at hand and a bad one is not to be an error."""
+        """By default, active only with norm clipping and error_if_nonfinite=False."""
         options = getattr(self.clipping.controller.wrapper, 'clip_grad_kwargs', None) or {}
         is_wanted = self.clipping.takes_norm() and not options.get('error_if_nonfinite')
         return is_wanted or not self.only_beside_clipping
@@ -127,45 +128,61 @@ class Guard(Part):
         scaler = getattr(self.controller.wrapper, 'loss_scaler', None)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._problem: str | None = None
-        self._is_judged = False
-        # Clipping spreads a NaN over all gradients, so the culprit is looked for first.
-        self._culprit = self._worst() if self.in_a_row + 1 >= self.max_in_a_row else None
+        self._reached_step = self._scaler_overflowed = False
+        self._find_culprit()
         self._norm = None
         if not (self.clipping.takes_norm() or self.only_beside_clipping):
             scale = self._scaler.get_scale() if self._scaler else 1.0
             self._norm = self.clipping.measure() / scale
 
     def before_step(self) -> None:
-        self._judge()
-        self.controller.skipping |= self._problem is not None
+        self._reached_step = True
+        self._judge_update()
+        if self._problem:
+            self.controller.skipping = True
+            # GradScaler calls a `fused=True` optimizer after an overflow too, and tells it so.
+            self._scaler_overflowed = bool(getattr(self.controller.optimizer, 'found_inf', False))
 
-    def _judge(self) -> None:
+    def after_closure(self) -> None:
+        """The step has begun and cannot be skipped, so bad gradients are taken away from it."""
+        if not self._problem:
+            self._find_culprit()
+            self._judge(self.clipping.measure())
+        if self._problem:
+            for param in self.controller.params():
+                param.grad = None
+
+    def _judge_update(self) -> None:
         norm = self.clipping.norm if self._norm is None else self._norm
-        if self._is_judged or norm is None:
-            return
-        self._is_judged = True
+        # Before a closure has run, the gradients may be old ones, which say nothing about spikes.
+        if norm is not None and not (self.controller.has_closure and math.isfinite(norm)):
+            self._judge(norm)
+
+    def _judge(self, norm: float) -> None:
         if not math.isfinite(norm):
             self._problem = 'the gradient is not finite'
         elif self.spike_sigmas is not None:
-            # The floor keeps a norm that has hardly varied from making every change a spike.
+            # Without the floor, any change in a very steady norm would count as a spike.
             limit = self.mean + self.spike_sigmas * max(math.sqrt(self.variance), 0.05 * self.mean)
             if self.seen >= _SPIKE_WARMUP and norm > limit > 0:
                 self._problem = (
                     f'the norm of the gradient is {norm:.3g}, against a usual {self.mean:.3g}'
                 )
-                norm = limit  # a lasting rise lifts the limit step by step
+                norm = limit  # so a lasting rise lifts the limit step by step
             self.seen += 1
             weight, gap = 1 / min(self.seen, _SPIKE_MEMORY), norm - self.mean
             self.mean += weight * gap
             self.variance = (1 - weight) * (self.variance + weight * gap**2)
 
     def after_update(self) -> None:
-        is_stopped_by_scaler = not self._is_judged and self._scaler is not None
-        self._judge()
-        is_search = self._problem and is_stopped_by_scaler and self._is_scalers_search()
+        if not self._reached_step:
+            self._scaler_overflowed = True  # if there is a scaler, it has left the step out
+            self._judge_update()
+        is_search = self._problem and self._is_scalers_search()
         self.losses = []
+        if self._problem is None:
+            self.in_a_row = 0
         if self._problem is None or is_search:
-            self.in_a_row = self.in_a_row if is_search else 0
             self.statistics.copy = self.statistics.take()
             return
         self.statistics.restore()
@@ -183,17 +200,19 @@ class Guard(Part):
 
     def _is_scalers_search(self) -> bool:
         """A gradient that overflows under a finite loss only means that the scale is too high."""
-        is_bad = torch.tensor(float(not all(loss.isfinite().all() for loss in self.losses)))
-        all_reduce(is_bad, 'max')
-        return not is_bad and self._scaler.get_scale() >= 1  # type: ignore[union-attr]
+        if self._scaler is None or not self._scaler_overflowed:
+            return False
+        has_bad_loss = torch.tensor(float(not all(loss.isfinite().all() for loss in self.losses)))
+        all_reduce(has_bad_loss, 'max')
+        return not has_bad_loss and self._scaler.get_scale() >= 1
 
-    def _worst(self) -> str | None:
-        """Return the first tensor whose gradient is not finite, or else the largest's."""
-        sizes = {
-            entry.name: float(torch.linalg.vector_norm(local_share(grad)))
-            for entry in self.plan.entries
-            if (grad := entry.tensor.param.grad) is not None
-        }
-        return max(
-            sizes, key=lambda n: sizes[n] if math.isfinite(sizes[n]) else math.inf, default=None
-        )
+    def _find_culprit(self) -> None:
+        """If one more skip stops the run, note the worst gradient before clipping spreads it."""
+        if self.in_a_row + 1 < self.max_in_a_row:
+            return
+        norms = {}
+        for entry in self.plan.entries:
+            if (grad := entry.tensor.param.grad) is not None:
+                norm = float(torch.linalg.vector_norm(local_share(grad)))
+                norms[entry.name] = norm if math.isfinite(norm) else math.inf
+        self._culprit = max(norms, key=norms.__getitem__, default=None)

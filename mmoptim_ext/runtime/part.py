@@ -59,6 +59,9 @@ class Part:
     def before_step(self) -> None:
         """The gradients are unscaled and clipped, and the optimizer is about to step."""
 
+    def after_closure(self) -> None:
+        """The optimizer has called the closure given to `step`, which made new gradients."""
+
     def after_update(self) -> None:
         """The update is over and counted, also if it was skipped. The gradients are still there."""
 

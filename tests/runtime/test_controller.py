@@ -3,8 +3,8 @@ import pickle
 
 import pytest
 import torch
-from mmengine.optim import CosineAnnealingLR, OptimWrapper
-from toy_runs import ToyData, ToyNet, assert_same_weights, build, update
+from mmengine.optim import CosineAnnealingLR, OptimWrapper, OptimWrapperDict
+from toy_runs import NormNet, ToyData, ToyNet, assert_same_weights, build, update
 
 from mmoptim_ext import WarmupAnnealingLR
 from mmoptim_ext.runtime.controller import Controller
@@ -121,6 +121,30 @@ def test_detaching_leaves_nothing_behind():
     assert wrapper.clip_func is stock.clip_func
     assert not any(group['fused'] for group in wrapper.optimizer.param_groups)
     update(model, wrapper)
+
+
+def test_detaching_releases_held_statistics():
+    model = NormNet()
+    wrapper = build(model, 'MAR', rules=[dict(match='norm', freeze_until=9, freeze_stats=True)])
+    update(model, wrapper)
+    Controller.of(wrapper).detach()
+    update(model, wrapper, 2)
+    assert model.norm.num_batches_tracked == 2
+    assert vars(model.norm).keys() == vars(NormNet().norm).keys()
+    assert not model.norm._forward_hooks and not model.norm._forward_pre_hooks
+
+
+def test_one_part_serves_all_optimizers_of_a_dict():
+    models = dict(a=ToyNet(), b=ToyNet())
+    wrappers = OptimWrapperDict(**{name: build(model) for name, model in models.items()})
+    diary = Controller.of(wrappers).add(Diary())
+    for name in 'aba':
+        update(models[name], wrappers[name])
+    assert [e for e in diary.events if 'after' in e] == ['after 1', 'after 1', 'after 2']
+    Controller.of(wrappers).remove(diary)
+    assert not any('Diary' in controller.parts for controller in Controller.of(wrappers).values())
+    Controller.of(wrappers).detach()
+    assert not any('step' in vars(wrapper) for wrapper in wrappers.values())
 
 
 def test_an_optimizer_may_move_to_another_wrapper():

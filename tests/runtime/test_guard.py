@@ -25,9 +25,10 @@ def feed(model, wrapper, *factors):
         wrapper.update_params(loss)
 
 
-def trained(factors, optimizer='AdamW', **options):
+def trained(factors, optimizer='AdamW', arguments=(), **options):
     model = NormNet()
-    wrapper = build(model, 'MAR', dict(type=optimizer, lr=0.01, weight_decay=0.1), options)
+    optimizer = dict(arguments, type=optimizer, lr=0.01, weight_decay=0.1)
+    wrapper = build(model, 'MAR', optimizer, options)
     feed(model, wrapper, *factors)
     return model, wrapper
 
@@ -89,15 +90,23 @@ def test_a_spike_is_skipped_also_after_a_resume():
 
 @needs_scaler
 @pytest.mark.parametrize('options', [CLIP, {}])
-def test_a_scalers_search_does_not_count(options):
+@pytest.mark.parametrize('fused', [None, True])
+def test_a_scalers_search_does_not_count(options, fused):
     scaling = dict(
         loss_scale=dict(init_scale=2.0**127, backoff_factor=2.0**-20),
         skip_bad_updates=dict(max_in_a_row=1),
     )
-    model, wrapper = trained([30] * 14, **AMP, **scaling, **options)
+    model, wrapper = trained([30] * 14, arguments=dict(fused=fused), **AMP, **scaling, **options)
     assert wrapper.loss_scaler.get_scale() < 2.0**125
     assert skipped(wrapper) == 0
     assert not torch.equal(model.head.weight, NormNet().head.weight)
+
+
+@needs_scaler
+def test_under_a_scaler_and_a_fused_optimizer_a_bad_batch_still_counts():
+    model, wrapper = trained([1, math.nan, 1], arguments=dict(fused=True), **AMP, **CLIP)
+    assert skipped(wrapper) == 1
+    assert_same_weights(model, trained([1, 1], arguments=dict(fused=True), **AMP, **CLIP)[0])
 
 
 @pytest.mark.parametrize(
