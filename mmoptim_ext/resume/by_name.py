@@ -18,8 +18,8 @@ from ..optimizers.zero import ZeroShardedOptimizer
 from ..runtime.part import Part
 from .nameless import misshapen, names_by_order
 
-# Older versions of torch lack these options.
-_NEWER_KEYS = {'maximize', 'decoupled_weight_decay'}
+# Older versions of torch, and of FastMuon, lack these options.
+_NEWER_KEYS = {'maximize', 'decoupled_weight_decay', 'split', 'stacked'}
 # An option of Adam or RMSprop, the moment that it adds, and one that is always there.
 _OPTIONAL_MOMENTS = (
     ('amsgrad', 'max_exp_avg_sq', 'exp_avg_sq'),
@@ -36,7 +36,7 @@ class _Saved(NamedTuple):
     group: int
 
 
-def _saved_names(group: Mapping[str, Any]) -> list[str]:
+def saved_names(group: Mapping[str, Any]) -> list[str]:
     """mmpretrain's layer decay records `param_name`; we, mmdet and torch `param_names`."""
     return [group['param_name']] if 'param_name' in group else group.get('param_names', [])
 
@@ -55,7 +55,7 @@ def _optimizer_class(optimizer: Optimizer) -> type:
 
 
 def _check_same_optimizer(optimizer: Optimizer, saved_kind: str | None, group: Mapping) -> None:
-    """Other constructors do not record the optimizer's type, but its settings give it away."""
+    """Refuse another optimizer's state. If its type was not saved, compare the groups' options."""
     cls = _optimizer_class(optimizer)
     if saved_kind is None:
         settings = optimizer.defaults.keys() & signature_defaults(cls)[0]
@@ -92,7 +92,7 @@ class StateByName(Part):
         self.sources: list[dict[str, int]] | None = None
 
     def on_new_group(self, group: dict[str, Any]) -> None:
-        """torch refuses a nameless group beside named ones, and scripts that add one don't know."""
+        """Name the tensors of a new group, since torch refuses a nameless one beside named ones."""
         params = group['params']
         group['params'] = params = [params] if isinstance(params, Tensor) else list(params)
         for item in params:
@@ -111,8 +111,9 @@ class StateByName(Part):
         return params if all(p in self.tensors or p in self.added for p in params) else None
 
     def _shape(self, param: Tensor) -> tuple[int, ...]:
-        known = self.tensors[param].shape if param in self.tensors else ()
-        return known or tuple(param.shape)  # a lazy module had none when it was planned
+        if param in self.tensors and self.tensors[param].shape:
+            return self.tensors[param].shape
+        return tuple(param.shape)  # it was added later, or belongs to a lazy module
 
     def state_dict(self) -> dict[str, Any]:
         return dict(
@@ -152,7 +153,7 @@ class StateByName(Part):
     def _match(self, saved: Mapping[str, Any]) -> tuple[dict[Tensor, _Saved], list[_Saved]]:
         """Return what is saved for the model's tensors, and for those that it does not have."""
         groups = saved['param_groups']
-        listed = [_saved_names(group) for group in groups]
+        listed = [saved_names(group) for group in groups]
         if any(len(names) != len(group['params']) for names, group in zip(listed, groups)):
             listed = names_by_order(self.plan, saved)
         by_name = {name: param for param, tensor in self.tensors.items() for name in tensor.names}
@@ -177,7 +178,7 @@ class StateByName(Part):
     def _check_shapes(
         self, params: list[Tensor], found: Mapping[Tensor, _Saved], shapes: Mapping[str, Any]
     ) -> None:
-        for param in (p for p in params if p in found):
+        for param in filter(found.__contains__, params):
             name, state, _ = found[param]
             now = self._shape(param)
             before = shapes.get(name, misshapen(state or {}, now, tuple(param.shape)))
@@ -193,7 +194,9 @@ class StateByName(Part):
     ) -> None:
         trained = set(params)
         dropped = [item for param, item in found.items() if param not in trained] + strangers
-        if gained := sorted(self._name(param) for param in params if param not in found):
+        gained = sorted(self._name(param) for param in params if param not in found)
+        lost = sorted(item.name for item in dropped if item.state)
+        if gained:
             warn(f'Resuming: these tensors start with new optimizer state: {some(gained, 20)}.')
-        if lost := sorted(item.name for item in dropped if item.state):
+        if lost:
             warn(f'Resuming: these are no longer trained, and lose their state: {some(lost, 20)}.')

@@ -21,9 +21,9 @@ def _settings(group: Values) -> dict[str, Any]:
     return copy.deepcopy({key: value for key, value in group.items() if key not in FIXED_KEYS})
 
 
-def _start_value(group: Values, key: str) -> Any:
+def _start_value(group: Values, key: str, momentum_is_beta: bool) -> Any:
     """Return a setting as it was before any scheduler moved it."""
-    if key == 'betas' and 'initial_momentum' in group:
+    if key == 'betas' and momentum_is_beta and 'initial_momentum' in group:
         return group['initial_momentum'], group[key][1]
     return group.get(f'initial_{key}', group[key])
 
@@ -54,7 +54,7 @@ class GroupValues(Part):
         return [self.base_lr_group or {}, *(real or self.controller.optimizer.param_groups)]
 
     def _note_config(self) -> bool:
-        """Take in new groups, and what new schedulers have put in. Say if they have."""
+        """Record new groups, and keys that new schedulers have added. Say if a key was added."""
         groups, found = self._groups(), False
         self._built += map(_settings, groups[len(self._built) :])
         for built, group in zip(self._built, groups):
@@ -64,8 +64,9 @@ class GroupValues(Part):
 
     def _configured(self) -> list[Values]:
         base, *real = self._built
-        scale = self.lr_factor
-        return [base, *(g | {'lr': g['lr'] * scale} if scale != 1 else g for g in real)]
+        if self.lr_factor != 1:
+            real = [group | {'lr': group['lr'] * self.lr_factor} for group in real]
+        return [base, *real]
 
     def scale_lr(self, factor: float) -> None:
         """Count the factor of `auto_scale_lr` as a part of the config."""
@@ -76,10 +77,15 @@ class GroupValues(Part):
                     group['lr'] = now['lr']
                 self._fit(self._groups())
 
+    def _momentum_is_beta(self) -> bool:
+        """MMEngine schedules `betas[0]` only if the optimizer has no option named momentum."""
+        defaults = self.controller.optimizer.defaults
+        return 'betas' in defaults and 'momentum' not in defaults
+
     def _fit(self, groups: list[dict]) -> None:
         for group, now, sources in zip(groups, self._configured(), self._sources):
             if group:
-                fit(group, now, sources)
+                fit(group, now, sources, self._momentum_is_beta())
 
     def state_dict(self) -> dict[str, Any]:
         return dict(configured=copy.deepcopy(self._configured()))
@@ -100,17 +106,20 @@ class GroupValues(Part):
         if len(then) != len(groups):
             then = [self._infer_config(group) for group in groups]
         base_source, *real = map(SavedGroup, groups, then)
-        own = [[real[i] for i in dict.fromkeys(found.values())] for found in self.names.sources]
-        self._sources = [[base_source] * bool(base) + real, *(first + real for first in own)]
+        # A group goes by the saved groups of its own tensors first, and then by any other.
+        self._sources = [[base_source, *real] if base else real]
+        for found in self.names.sources:
+            own = [real[index] for index in dict.fromkeys(found.values())]
+            self._sources.append(own + real)
         self._fit(self._groups(saved['param_groups']))
-        self._progress_keys = {k for g, c in real for k in g.keys() - c.keys()}
+        self._progress_keys = {key for values, then in real for key in values.keys() - then.keys()}
         self._report(real)
 
     def _infer_config(self, group: Values) -> Values:
         """Guess the config of a group in format 1, or from another constructor.
 
-        A default that the user never wrote counts as unchanged, and a number under a key that
-        only the optimizer's code knows as progress.
+        An option that the user never wrote counts as unchanged. A number under a key that only
+        the optimizer's own code knows, such as Prodigy's `d`, counts as progress.
         """
         defaults, written = self._built[1], self.written | {*self._saved.get('options', ())}
         written |= FACTOR_KEYS | LABEL_KEYS
@@ -119,7 +128,7 @@ class GroupValues(Part):
             if key in defaults and key in self.controller.optimizer.defaults and key not in written:
                 then[key] = defaults[key]
             elif key in written or is_scheduler_key(key) or not hasattr(value, '__float__'):
-                then[key] = _start_value(group, key)
+                then[key] = _start_value(group, key, self._momentum_is_beta())
         return then
 
     def _report(self, saved: list[SavedGroup]) -> None:

@@ -1,6 +1,7 @@
-"""The rule for resuming: the config wins only where the config has changed.
+"""The rule for resuming: an edited value comes from the config, all else from the checkpoint.
 
-A checkpoint holds each group twice: its values as they were, and as the config then gave them.
+To tell what was edited, a checkpoint holds each group twice: its values at the time of the save,
+and its values as the config gave them.
 """
 
 import copy
@@ -35,8 +36,15 @@ def plain(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def fit(group: dict[str, Any], now: Values, sources: Sequence[SavedGroup]) -> None:
+def fit(
+    group: dict[str, Any],
+    now: Values,
+    sources: Sequence[SavedGroup],
+    momentum_is_beta: bool = False,
+) -> None:
     """Put the progress of `sources[0]` into a group, whose config is `now`.
+
+    `momentum_is_beta` says that a momentum scheduler would set `betas[0]`, as it does for Adam.
 
     >>> group = dict(lr=0.01, eps=1e-6)
     >>> saved = SavedGroup(dict(lr=0.001, eps=1e-8, step=7), dict(lr=0.01, eps=1e-8))
@@ -46,31 +54,44 @@ def fit(group: dict[str, Any], now: Values, sources: Sequence[SavedGroup]) -> No
     """
     values, then = sources[0]
     # A scheduler that was built after training had begun is part of the config all the same.
-    then = {key: values[key] for key in now if is_scheduler_key(key) and key in values} | dict(then)
+    added = {key: values[key] for key in now if is_scheduler_key(key) and key in values}
+    then = added | dict(then)
     scheduled = {
         key.removeprefix('initial_') for key in (*then, *now) if key.startswith('initial_')
     }
-    moving = scheduled | ({'betas'} if 'momentum' in scheduled else set())
+    sets_beta = momentum_is_beta and 'momentum' in scheduled
+    moving = scheduled | {'betas'} if sets_beta else scheduled
     for key in values.keys() - FIXED_KEYS - moving:
         setting = key if key in then else key.removeprefix('initial_')
         if plain(then.get(setting, _ABSENT)) == plain(now.get(setting, _ABSENT)):
             group[key] = copy.deepcopy(values[key])
     for key in scheduled:
         if f'initial_{key}' in now:
-            _keep_place(group, key, now[f'initial_{key}'], sources)
+            _keep_place(group, key, now, sources)
+    if sets_beta and 'initial_momentum' in now:
+        group['betas'] = (group['momentum'], group['betas'][1])
 
 
-def _keep_place(group: dict[str, Any], key: str, start: Any, sources: Sequence[SavedGroup]) -> None:
-    """Put a scheduled value as far from its start as it was.
+def _keep_place(
+    group: dict[str, Any], key: str, now: Values, sources: Sequence[SavedGroup]
+) -> None:
+    """Keep a scheduled value at the same share of its start value.
 
-    Stock schedulers compute the next value from the present one, so this is their progress. A
-    group that started at 0 cannot tell how far that is, so the next one is asked.
+    An lr that had fallen from 0.1 to 0.05 becomes 0.1 if the config now starts it at 0.2. Stock
+    schedulers compute the next value from the present one, so this share is their progress.
     """
+    start = now[f'initial_{key}']
     for values, then in sources:
-        before = then.get(f'initial_{key}', values.get(f'initial_{key}'))
-        if before is not None and key in values and (before or not start):
-            kept = copy.deepcopy(values[key])
-            group[key] = kept if before == start else start and start * kept / before
-            if key == 'momentum' and 'betas' in group:
-                group['betas'] = (group[key], group['betas'][1])
-            return
+        # A run that had no scheduler has no `initial_lr`, and started from the config's lr.
+        old_start = then.get(f'initial_{key}', values.get(f'initial_{key}', then.get(key)))
+        if old_start is None or key not in values:
+            continue
+        # OneCycleLR puts in a start value of its own, so dropping it is no edit of the config's.
+        drops_one_cycle = key == 'lr' and 'max_lr' in values and 'max_lr' not in now
+        if old_start == start or drops_one_cycle:
+            group[key] = copy.deepcopy(values[key])
+        elif old_start:
+            group[key] = start * values[key] / old_start
+        else:
+            continue  # a share of 0 says nothing, so the next saved group is asked
+        return

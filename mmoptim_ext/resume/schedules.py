@@ -5,19 +5,21 @@ before. So where the config has changed, it is started afresh and replayed up to
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mmengine.optim import BaseOptimWrapper
 
 from ..checks import ConfigError
-from ..compat.schedulers import PROGRESS_KEYS, ParamScheduler
+from ..compat.schedulers import PROGRESS_KEYS, ParamScheduler, stepped
 from ..logs import log, warn
 from ..runtime.part import Part
 from ..runtime.wrappers import real_groups
 from ..schedulers.base import ClosedFormScheduler
 from ..schedulers.kinds import kind_of_state, mismatch
 from ..schedulers.replay import iterate, waits_for_validation
+from .by_name import saved_names
 
 _NOT_SETTINGS = PROGRESS_KEYS | {'verbose', 'step', 'in_charge', 'settings', 'version'}
 
@@ -25,25 +27,52 @@ _NOT_SETTINGS = PROGRESS_KEYS | {'verbose', 'step', 'in_charge', 'settings', 've
 def describe(states: Sequence[Mapping], groups: Sequence[Mapping]) -> dict[str, list]:
     """Return the config of a schedule, from its schedulers' states and the groups.
 
-    That is exact before the first step. Format 1 has only later states to go by.
+    Before the first step, a state holds only settings. A stock checkpoint has only a later state,
+    which mixes settings and progress, and is marked `has_stepped`.
     """
     starts = [{k: v for k, v in g.items() if k.startswith(('initial_', 'param_n'))} for g in groups]
-    settings = [
-        {k: v for k, v in (s | s.get('settings', {})).items() if k not in _NOT_SETTINGS}
-        | {'kind': kind_of_state(s)}
-        for s in map(dict, states)
-    ]
-    return copy.deepcopy(dict(schedulers=settings, groups=starts))
+    schedulers = []
+    for state in states:
+        values = {**state, **state.get('settings', {}), 'kind': kind_of_state(state)}
+        settings = {key: value for key, value in values.items() if key not in _NOT_SETTINGS}
+        if stepped(state):
+            settings['has_stepped'] = True
+        schedulers.append(settings)
+    return copy.deepcopy(dict(schedulers=schedulers, groups=starts))
 
 
-def _changes(then: Sequence[Mapping], now: Sequence[Mapping]) -> list[str]:
-    counts = [f'{len(then)} -> {len(now)} schedulers'] * (len(then) != len(now))
-    return counts + [
-        f'{after["kind"]} {key} {before[key]} -> {value}'
-        for before, after in zip(then, now)
-        for key, value in after.items()
-        if not callable(value) and repr(before.get(key, value)) != repr(value)
+def _arguments(scheduler: ParamScheduler) -> set[str]:
+    """Return the names of the arguments that a scheduler's class and its bases declare."""
+    constructors = [
+        vars(cls)['__init__'] for cls in type(scheduler).mro() if '__init__' in vars(cls)
     ]
+    return {name for init in constructors for name in inspect.signature(init).parameters}
+
+
+def _changed_settings(scheduler: ParamScheduler, then: Mapping, now: Mapping) -> Iterator[str]:
+    keys = then.keys() & now.keys()
+    if then.get('has_stepped'):
+        keys &= _arguments(scheduler) | {'kind'}
+    for key, value in now.items():
+        if key in keys and not callable(value) and repr(then[key]) != repr(value):
+            yield f'{now["kind"]} {key} {then[key]} -> {value}'
+
+
+def _starts(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key.startswith('initial_')}
+
+
+def _same_starts(then: Sequence[Mapping], now: Sequence[Mapping]) -> bool:
+    """Do the tensors have the same start values, however they are grouped?"""
+    before, after = list(map(_starts, then)), list(map(_starts, now))
+    if not all('param_names' in group for group in now):  # saved groups come in by position
+        return before == after
+    saved = {name: _starts(group) for group in then for name in saved_names(group)}
+    for group, starts in zip(now, after):
+        if any(saved.get(name, starts) != starts for name in group['param_names']):
+            return False
+    # Stock groups have no names, so all that can be compared is which values occur.
+    return all(starts in before for starts in after) and all(starts in after for starts in before)
 
 
 class Replay(Part):
@@ -73,17 +102,27 @@ class Replay(Part):
         self.schedulers = schedulers
         self.fresh_states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
         now = describe(self.fresh_states, real_groups(wrapper))
-        kinds = zip(*([s['kind'] for s in side['schedulers']] for side in (then, now)))
-        self.other_kind = None if new_schedule else next((k for k in kinds if k[0] != k[1]), None)
-        self.changes = [*changes, *_changes(then['schedulers'], now['schedulers'])]
+        self.cool_downs = [s for s in schedulers if getattr(s, 'from_present', False)]
+        self.has_saved_lr = bool(then['groups'])
+        self.changes = list(changes)
+        if len(then['schedulers']) != len(schedulers):
+            self.changes.append(f'{len(then["schedulers"])} -> {len(schedulers)} schedulers')
+        other_kinds = []
+        for scheduler, before, after in zip(schedulers, then['schedulers'], now['schedulers']):
+            self.changes += _changed_settings(scheduler, before, after)
+            if before['kind'] != after['kind']:
+                other_kinds.append((before['kind'], after['kind']))
+        # A cool-down is meant to replace other schedulers, so it needs no --new-schedule.
+        is_refused = other_kinds and not new_schedule and not self.cool_downs
+        self.other_kind = other_kinds[0] if is_refused else None
         if new_schedule:
             self.changes = ['a new schedule was asked for']
         # Under unchanged schedulers, a group that is as it was keeps its values.
         self.kept = [not self.changes and group in then['groups'] for group in now['groups']]
-        if not new_schedule and then['groups'] != now['groups']:
+        if not new_schedule and not _same_starts(then['groups'], now['groups']):
             self.changes.append('the groups or their start values')
         is_stuck = any(map(waits_for_validation, schedulers)) and not new_schedule
-        self.replays = bool(self.other_kind or (self.changes and not is_stuck))
+        self.replays = bool(other_kinds or (self.changes and not is_stuck))
         self.start_values = list(map(_scheduled_values, wrapper.param_groups))
 
     def on_start(self) -> None:
@@ -94,22 +133,27 @@ class Replay(Part):
         if self.replays:
             log(f"Resuming on the config's schedule, which differs: {changes}.")
             self._replay()
-        elif changes:
+        elif changes and not self._is_cooling_down():
             warn(
                 'ReduceOnPlateau cannot be replayed, so the schedulers keep their saved settings, '
                 f"not the config's: {changes}. --new-schedule starts them afresh."
             )
 
+    def _is_cooling_down(self) -> bool:
+        return any(s.window()[0] <= self.controller.clock.iteration for s in self.cool_downs)
+
     def _replay(self) -> None:
         clock, groups = self.controller.clock, self.schedulers[0].optimizer.param_groups
-        by_name = 'names' in self.controller.parts  # or the saved groups came in by position
-        kept = [(g, _scheduled_values(g)) for g, keep in zip(groups, self.kept) if keep and by_name]
+        kept = []
+        if 'names' in self.controller.parts:  # otherwise the saved groups came in by position
+            kept = [(g, _scheduled_values(g)) for g, keep in zip(groups, self.kept) if keep]
         for group, values in zip(groups, self.start_values):
             group.update(values)
-        if all(isinstance(scheduler, ClosedFormScheduler) for scheduler in self.schedulers):
-            epochs = clock.iteration // (clock.epoch_length or 1)
+        is_closed_form = all(isinstance(s, ClosedFormScheduler) for s in self.schedulers)
+        # Without a saved lr, a cool-down must pass through `begin` to learn where it started.
+        if is_closed_form and (self.has_saved_lr or not self.cool_downs):
             for scheduler in sorted(self.schedulers, key=lambda s: s.window()):
-                scheduler.seek(epochs if scheduler.by_epoch else clock.iteration)
+                scheduler.catch_up()
         else:
             for _ in iterate(self.schedulers, clock.iteration, clock.epoch_length):
                 pass

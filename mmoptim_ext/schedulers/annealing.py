@@ -1,5 +1,6 @@
 """The lr and weight-decay schedulers."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
 from torch.optim import Optimizer
 
-from ..checks import ConfigError, count, number
+from ..checks import ConfigError, count, flag, number
 from ..logs import warn
 from ..registry import register
 from ..runtime.wrappers import real_groups
-from .base import ClosedFormScheduler, unit_hint
+from .base import ClosedFormScheduler, Overwrite, unit_hint
+from .cool_down import ORIGIN, CoolDowns
 from .curves import progress_at, warmup_annealing
+from .windows import stop
 
 
 @register(PARAM_SCHEDULERS)
@@ -29,9 +32,13 @@ class WarmupAnnealingLR(ClosedFormScheduler):
         endpoint: Whether the last step lands on the end value, or the one after it.
         groups: Names that rules gave to groups. By default, all with no schedule of their own.
         per_update: Count optimizer updates, not iterations.
+        from_present: Start the curve from the lr that each group has at `begin`, and end the
+            schedules that set it until then. On a resume after `begin`, a curve that the saved
+            run was not following starts at the checkpoint's step.
     """
 
     _lengths = ('warmup',)
+    _has_started = False
 
     def __init__(
         self,
@@ -50,6 +57,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
         last_step: int = -1,
         by_epoch: bool = True,
         verbose: bool = False,
+        from_present: bool = False,
     ) -> None:
         if not number('warmup', warmup).is_integer():
             raise ConfigError(
@@ -60,6 +68,12 @@ class WarmupAnnealingLR(ClosedFormScheduler):
         self.warmup_ratio = number('warmup_ratio', warmup_ratio or 0, at_most=1)
         if self.warmup and self.warmup_ratio:
             raise ConfigError('Give warmup or warmup_ratio, not both.')
+        self.from_present = flag('from_present', from_present)
+        if self.from_present and (self.warmup or self.warmup_ratio):
+            raise ConfigError(
+                'from_present=True starts from the present lr, so it takes no warm-up. Set warmup '
+                'and warmup_ratio to 0, or give the warm-up to a schedule before this one.'
+            )
         self.start_ratio = number('start_ratio', start_ratio, at_most=1)
         self.end_ratio = number('end_ratio', end_ratio, at_most=1)
         super().__init__(
@@ -76,6 +90,11 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             verbose=verbose,
         )
 
+    def _sign_in(self) -> None:
+        super()._sign_in()
+        if self.from_present:
+            self.controller.add(CoolDowns())
+
     def _check(self) -> None:
         super()._check()
         if self.warmup > self.span:
@@ -83,7 +102,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
                 f'The warmup ({self.warmup}) is longer than the span from begin to end '
                 f'({self.span}).{unit_hint(self.by_epoch)}'
             )
-        if self.ends_early() and not self._values([{'initial_lr': 1}], self.span, self.span)[0]:
+        if self.ends_early() and not self._factor(self.span, self.span):
             warn(
                 f'WarmupAnnealingLR reaches lr 0 at step {self.end}, and the run goes on after it.'
             )
@@ -97,11 +116,11 @@ class WarmupAnnealingLR(ClosedFormScheduler):
         return self.warmup or round(self.warmup_ratio * span)
 
     def _settings(self) -> dict[str, Any]:
-        keys = ('warmup', 'warmup_ratio', 'start_ratio', 'end_ratio', 'per_update')
+        keys = ('warmup', 'warmup_ratio', 'start_ratio', 'end_ratio', 'per_update', 'from_present')
         return super()._settings() | {key: getattr(self, key) for key in keys}
 
-    def _values(self, groups: list[dict[str, Any]], step: int, span: int) -> list[float]:
-        factor = warmup_annealing(
+    def _factor(self, step: int, span: int) -> float:
+        return warmup_annealing(
             step,
             span,
             curve=self.curve,
@@ -110,7 +129,54 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             end_ratio=self.end_ratio,
             endpoint=self.endpoint,
         )
+
+    def _values(self, groups: list[dict[str, Any]], step: int, span: int) -> list[float]:
+        if self.from_present:
+            return [self._from_origin(group, step, span) for group in groups]
+        factor = self._factor(step, span)
         return [group['initial_lr'] * factor for group in groups]
+
+    # The rest serves `from_present`.
+
+    def _from_origin(self, group: dict[str, Any], step: int, span: int) -> float:
+        is_set_up = self._has_started or self.has_loaded_state
+        if not is_set_up or not self._has_origin(group) or step < group[ORIGIN]['step']:
+            return group['lr']
+        origin = group[ORIGIN]
+        # If the config's lr was edited during the cool-down, the curve is scaled with it.
+        scale = group['initial_lr'] / origin['initial_lr'] if origin['initial_lr'] else 1.0
+        return origin['lr'] * scale * self._factor(step - origin['step'], span - origin['step'])
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        """Tells this curve from any other. An edited one starts again from the present lr."""
+        return repr(self._settings())
+
+    def _has_origin(self, group: dict[str, Any]) -> bool:
+        return (group.get(ORIGIN) or {}).get('schedule') == self._identity
+
+    def lacks_origin(self, group: dict[str, Any]) -> bool:
+        return 0 <= self.position < self.span and not self._has_origin(group)
+
+    def is_in_charge(self) -> bool:
+        """Has it begun, or is there no schedule to set the lr until it does?"""
+        return self.position >= 0 or not self.predecessors
+
+    def start(self) -> None:
+        if self.from_present and not self._has_started and not self.has_loaded_state:
+            for group in filter(self._has_origin, self.own_groups().values()):
+                del group[ORIGIN]  # a plain loop has run the same cool-down before
+        self._has_started = True
+        super().start()
+
+    def apply(self, overwrite: Overwrite) -> None:
+        if self.from_present and self._has_started and self.position >= 0:
+            for scheduler in self.predecessors:
+                stop(scheduler)
+            for group in filter(self.lacks_origin, self.own_groups().values()):
+                rates = dict(lr=group['lr'], initial_lr=group.get('initial_lr', group['lr']))
+                group[ORIGIN] = dict(schedule=self._identity, step=self.position, **rates)
+        super().apply(overwrite)
 
 
 @register(PARAM_SCHEDULERS)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from mmengine.optim import BaseOptimWrapper
 from mmengine.optim.scheduler.param_scheduler import INF
@@ -12,11 +12,14 @@ from ..checkpoints.version import FORMAT_VERSION, check_version
 from ..checks import ConfigError, count, flag, number, read_numbers, strings, unknown
 from ..compat.schedulers import ParamScheduler, show_progress
 from ..logs import log, warn
-from ..registry import CURVES, build
 from ..runtime.controller import Controller
 from ..runtime.wrappers import real_groups
+from .curves import build_curve
 from .kinds import kind_of_state, mismatch
 from .windows import Overlaps, ends_after_one_epoch, resolve_overlaps
+
+#: Which groups get the schedule's value. An untouched group still has the last one that it set.
+Overwrite = Literal['all', 'untouched', 'none']
 
 
 class ClosedFormScheduler(ParamScheduler):
@@ -25,6 +28,9 @@ class ClosedFormScheduler(ParamScheduler):
     #: The arguments, beside `begin` and `end`, that count steps.
     _lengths: tuple[str, ...] = ()
     _ends_at_epoch_one = False
+    from_present = False
+    has_loaded_state = False
+    is_taken_over = False  # by a schedule with `from_present`
 
     def __init__(
         self,
@@ -41,7 +47,7 @@ class ClosedFormScheduler(ParamScheduler):
         by_epoch: bool,
         verbose: bool,
     ) -> None:
-        self.curve = build(CURVES, curve)
+        self.curve = build_curve(curve)
         self.endpoint = flag('endpoint', endpoint)
         self.groups = strings('groups', groups)
         self.per_update = flag('per_update', per_update)
@@ -66,6 +72,7 @@ class ClosedFormScheduler(ParamScheduler):
         self.controller = Controller.of(optimizer)
         self.excluded_groups: set[str] = set()  # named groups that have a schedule of their own
         self.has_successor = False
+        self.predecessors: list[ParamScheduler] = []  # those that `from_present` takes over from
         self._calls = last_step  # iterations or epochs so far
         self._written: dict[int, float] = {}  # by the group's index
         self._check()
@@ -159,35 +166,35 @@ class ClosedFormScheduler(ParamScheduler):
                 group = min(scaled, key=lambda g: abs(g[f'{name}_scale'] - 1))
                 base[name] = group.get(start, group[name]) / group[f'{name}_scale']
 
-    def _own_groups(self) -> dict[int, dict[str, Any]]:
-        real = len(real_groups(self.optimizer))
-        return {
-            index if index < real else -1: group
-            for index, group in enumerate(self.optimizer.param_groups)
-            if (name := group.get('group_name')) not in self.excluded_groups
-            and (name in self.groups or not self.groups)
-        }
+    def own_groups(self) -> dict[int, dict[str, Any]]:
+        """Return the groups that this schedule sets, by index. The base-lr group has index -1."""
+        real, own = len(real_groups(self.optimizer)), {}
+        for index, group in enumerate(self.optimizer.param_groups):
+            name = group.get('group_name')
+            is_selected = not self.groups or name in self.groups
+            if is_selected and name not in self.excluded_groups and not self.is_taken_over:
+                own[index if index < real else -1] = group
+        return own
 
     @property
-    def _position(self) -> int:
+    def position(self) -> int:
+        """Steps since `begin`; negative before it."""
         return self._calls // self.calls_per_step - self.begin
 
     def _is_untouched(self, index: int, group: dict[str, Any]) -> bool:
         return self._written.get(index, group[self.param_name]) == group[self.param_name]
 
-    def _apply(self, overwrite: bool | None) -> None:
-        """Give the present step's values to all groups, to none, or (None) to untouched ones.
-
-        After its span a schedule holds its end value only where nobody else has set another. So
-        it needs no knowledge of the schedule that follows.
-        """
-        step, span, name = self._position, self.span, self.param_name
-        groups = self._own_groups()
+    def apply(self, overwrite: Overwrite) -> None:
+        """Work out the present step's values, and give them to the groups."""
+        step, span, name = self.position, self.span, self.param_name
+        groups = self.own_groups()
         for group in groups.values():  # it may have been added, or loaded from a checkpoint
             group.setdefault(f'initial_{name}', group[name])
         values = self._values([*groups.values()], min(step, span), span) if step >= 0 else []
         for (index, group), value in zip(groups.items(), values):
-            if self._is_untouched(index, group) if overwrite is None else overwrite:
+            if overwrite == 'all' or (
+                overwrite == 'untouched' and self._is_untouched(index, group)
+            ):
                 group[name] = value
                 self.print_value(self.verbose, index, value)
         self._written = dict(zip(groups, values))
@@ -195,9 +202,9 @@ class ClosedFormScheduler(ParamScheduler):
         show_progress(self, self._calls, [group[name] for group in self.optimizer.param_groups])
 
     def start(self) -> None:
-        """Only now are all schedulers built, all state loaded, and the length of the run known."""
+        """Called once all schedulers are built, all state is loaded and the run has a length."""
         self._check()
-        self._apply(overwrite=self._overwrites_at_start or None)
+        self.apply('all' if self._overwrites_at_start else 'untouched')
         self._overwrites_at_start = False
 
     def step(self) -> None:
@@ -208,7 +215,16 @@ class ClosedFormScheduler(ParamScheduler):
     def seek(self, calls: int) -> None:
         """Go to where `calls` iterations (or epochs) have been done."""
         self._calls = calls
-        self._apply(overwrite=self._position < self.span or None)
+        # After its span a schedule holds its end value only where nobody else has set another.
+        # So it needs no knowledge of the schedule that follows.
+        self.apply('all' if self.position < self.span else 'untouched')
+
+    def catch_up(self) -> None:
+        """Go to the iteration or epoch that the run is at."""
+        clock = self.controller.clock
+        self.seek(
+            clock.iteration // (clock.epoch_length or 1) if self.by_epoch else clock.iteration
+        )
 
     def get_last_lr(self) -> list[float]:
         """As torch's schedulers have it, and transformers' Trainer expects."""
@@ -221,7 +237,7 @@ class ClosedFormScheduler(ParamScheduler):
             version=FORMAT_VERSION,
             step=self._calls,
             by_epoch=self.by_epoch,
-            in_charge=all(self._is_untouched(*item) for item in self._own_groups().items()),
+            in_charge=all(self._is_untouched(*item) for item in self.own_groups().items()),
             settings=read_numbers(self._settings()),
         )
 
@@ -241,19 +257,20 @@ class ClosedFormScheduler(ParamScheduler):
                 f'{", ".join(changes)}.'
             )
         self._calls = state_dict['step']
-        is_within = self._position < self.span
+        self.has_loaded_state = True
+        is_within = self.position < self.span
         in_charge = state_dict.get('in_charge')
         if in_charge is None:  # format 1
             resolve_overlaps(self.controller.schedulers(search=True), self.controller.clock)
             in_charge = is_within or not self.has_successor
         # Values that a hook or a later schedule had set come back with the optimizer's state.
         self._overwrites_at_start = in_charge or bool(changes and is_within)
-        self._apply(overwrite=self._overwrites_at_start)
+        self.apply('all' if self._overwrites_at_start else 'none')
         self.controller.restart()
 
 
 def _accumulation(optimizer: BaseOptimWrapper | Optimizer) -> int:
-    """Whoever steps a bare optimizer steps its scheduler once an update."""
+    """Return the iterations in one update. A bare optimizer has no gradient accumulation."""
     is_wrapper = isinstance(optimizer, BaseOptimWrapper)
     return Controller.of(optimizer).clock.accumulation if is_wrapper else 1
 

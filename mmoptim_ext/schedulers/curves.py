@@ -1,10 +1,11 @@
 """The mathematics. A curve takes progress in [0, 1] to the share of the way still to go."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from ..checks import number
-from ..registry import CURVES
+from ..checks import number, unknown
+from ..registry import CURVES, build
 
 Curve = Callable[[float], float]
 
@@ -24,15 +25,36 @@ def constant(progress: float) -> float:
     return 1.0
 
 
+def sqrt(progress: float) -> float:
+    return 1 - math.sqrt(progress)
+
+
+def build_curve(cfg: Any) -> Curve:
+    """Return the curve for a name, a `dict(type=...)` or a function."""
+    # 'sqrt' stays out of the registry, so that users can still register their own under that name.
+    curves = {'sqrt': sqrt} | CURVES.module_dict
+    cfg = dict(cfg) if isinstance(cfg, Mapping) else dict(type=cfg)
+    if isinstance(name := cfg.get('type'), str):
+        if name not in curves:
+            raise unknown('curve', name, curves)
+        cfg['type'] = curves[name]
+    return build(CURVES, cfg)
+
+
 @CURVES.register_module('wsd')
 class WarmupStableDecay:
-    """Stays at the peak, then falls linearly over the last `decay_ratio` of the way."""
+    """Stays at the peak, then follows the curve `decay` over the last `decay_ratio` of the way."""
 
-    def __init__(self, decay_ratio: float = 0.2) -> None:
+    def __init__(self, decay_ratio: float = 0.2, decay: Any = linear) -> None:
         self.decay_ratio = number('decay_ratio', decay_ratio, at_most=1, positive=True)
+        self.decay = build_curve(decay)
 
     def __call__(self, progress: float) -> float:
-        return min(1.0, (1 - progress) / self.decay_ratio)
+        left = min(1.0, (1 - progress) / self.decay_ratio)
+        if self.decay is linear:  # 1 - (1 - left) would change the last bit
+            return left
+        # A root would turn a rounding error of 1e-16 at the start of the decay into 1e-8.
+        return 1.0 if left > 1 - 1e-12 else self.decay(1 - left)
 
 
 def progress_at(step: int, span: int, endpoint: bool) -> float:

@@ -19,8 +19,9 @@ class Overlaps(Part):
         if not any(map(_is_ours, self.controller.schedulers())):
             return
         schedulers = self.controller.schedulers(search=True)
-        for message in resolve_overlaps(schedulers, self.controller.clock):
-            raise ConfigError(message)
+        conflicts = resolve_overlaps(schedulers, self.controller.clock)
+        if conflicts:
+            raise ConfigError(conflicts[0])
         for scheduler in sorted(filter(_is_ours, schedulers), key=lambda s: s.window()):
             scheduler.start()
 
@@ -41,9 +42,42 @@ def _describe(scheduler: ParamScheduler) -> str:
     return f'{type(scheduler).__name__} ({unit} {scheduler.begin} to {scheduler.end})'
 
 
+def _named_groups(scheduler: ParamScheduler) -> set[str]:
+    return set(scheduler.groups) if _is_ours(scheduler) else set()
+
+
+def _takes_over(later: ParamScheduler, earlier: ParamScheduler, clock: Clock) -> bool:
+    """A schedule with `from_present` ends the others of the same groups when it begins."""
+    if not (_is_ours(later) and later.from_present):
+        return False
+    if _named_groups(later) != _named_groups(earlier):
+        return False
+    (begin, end), (earlier_begin, _) = _window(later, clock), _window(earlier, clock)
+    if _is_ours(earlier) and earlier.from_present:
+        return earlier_begin < begin
+    # At step 0 of a new run, the earlier schedule would never act. That is a mistake.
+    leaves_room = begin > 0 or clock.iteration > 0 or clock.update > 0
+    return leaves_room and earlier_begin < end
+
+
+def stop(scheduler: ParamScheduler) -> None:
+    """Keep a scheduler from setting any more values."""
+    if _is_ours(scheduler):
+        scheduler.is_taken_over = True
+    else:
+        scheduler.end = scheduler.begin
+
+
 def _resolve_pair(ours: ParamScheduler, other: ParamScheduler, clock: Clock) -> Iterator[str]:
-    theirs = other.groups if _is_ours(other) else ()
-    if ours.groups and theirs and not {*ours.groups} & {*theirs}:
+    """Tell `ours` how it stands to `other`, or yield the conflict between them."""
+    if _takes_over(ours, other, clock):
+        ours.predecessors.append(other)
+        return
+    if _takes_over(other, ours, clock):
+        ours.has_successor = True
+        return
+    theirs = _named_groups(other)
+    if ours.groups and theirs and theirs.isdisjoint(ours.groups):
         return
     is_comparable = ours.by_epoch == other.by_epoch or clock.epoch_length
     if not is_comparable and (ours.begin or other.begin):
@@ -76,7 +110,8 @@ def resolve_overlaps(schedulers: Sequence[ParamScheduler], clock: Clock) -> list
     Stock schedulers may overlap each other: they compound.
     """
     for ours in filter(_is_ours, schedulers):
-        ours.excluded_groups, ours.has_successor = set(), False
+        ours.excluded_groups, ours.predecessors = set(), []
+        ours.has_successor = False
     return [
         message
         for ours, other in itertools.permutations(schedulers, 2)
