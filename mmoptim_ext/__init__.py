@@ -15,6 +15,7 @@ from .constructors.recipes import (
 from .grouping.effects import Effect, Rule
 from .grouping.layers.maps import LayerMap
 from .hooks.annealing import LrWdAnnealingHook
+from .hooks.ema import FastEMAHook
 from .hooks.monitor import OptimMonitorHook
 from .hooks.resume import SafeResumeHook
 from .hooks.zero import ZeroCheckpointHook
@@ -36,6 +37,7 @@ __all__ = [
     'DCNOptimWrapperConstructor',
     'Effect',
     'FSDP2Strategy',
+    'FastEMAHook',
     'FastLamb',
     'FastMuon',
     'GroupedOptimWrapperConstructor',

@@ -17,6 +17,13 @@ class FlatPiece(NamedTuple):
     shape: tuple[int, ...]
     span: slice
     group: Any = None
+    is_averaged_here: bool = True
+
+    def share(self, whole: Tensor) -> Tensor:
+        return whole.flatten()[self.span]
+
+    def join(self, share: Tensor) -> Tensor:
+        return self.gather(share, share.dtype)
 
     def gather(self, piece: Tensor | None, dtype: torch.dtype) -> Tensor:
         whole = torch.zeros(self.shape, dtype=dtype, device=get_comm_device(self.group))
@@ -29,7 +36,7 @@ class FlatPiece(NamedTuple):
         if self.span.start == self.span.stop:
             return {}
         return {
-            key: value.flatten()[self.span].clone()
+            key: self.share(value).clone()
             if key != 'step' and torch.is_tensor(value) and value.shape == self.shape
             else _on_cpu(value)
             for key, value in state.items()
@@ -40,11 +47,24 @@ class MeshPiece(NamedTuple):
     """`param` is a DTensor, and so is its state."""
 
     param: Any
+    is_averaged_here: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.param.shape
+
+    def share(self, whole: Tensor) -> Tensor:
+        return self.distribute(whole).to_local()
+
+    def join(self, share: Tensor) -> Tensor:
+        sharded: Any = torch.empty_like(self.param, dtype=share.dtype)
+        sharded.to_local().copy_(share)
+        return sharded.full_tensor()
 
     def gather(self, piece: Any, dtype: torch.dtype) -> Tensor:
         return piece.full_tensor()
 
-    def distribute(self, whole: Tensor) -> Tensor:
+    def distribute(self, whole: Tensor) -> Any:
         from torch.distributed.tensor import distribute_tensor
 
         return distribute_tensor(whole, self.param.device_mesh, self.param.placements)
@@ -53,6 +73,19 @@ class MeshPiece(NamedTuple):
         return {
             key: self.distribute(v) if _has_elements(v) else _on_cpu(v) for key, v in state.items()
         }
+
+
+class OwnedPiece(NamedTuple):
+    """Under ZeRO, every rank has the whole tensor, and one of them keeps its state."""
+
+    shape: tuple[int, ...]
+    is_averaged_here: bool
+
+    def share(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def join(self, share: Tensor) -> Tensor:
+        return FlatPiece(self.shape, slice(share.numel())).join(share.flatten())
 
 
 def _has_elements(value: Any) -> bool:
