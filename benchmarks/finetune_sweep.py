@@ -1,7 +1,17 @@
 """Fine-tunes DINOv2-small on Fashion-MNIST with a flat lr and with layer decay.
 
 Prints a table and draws a chart. Each run leaves its result in the work dir and is not repeated,
-so a sweep can be stopped and taken up again.
+so a sweep can be stopped and taken up again. With one thread of an AMD EPYC (Zen 3), the twelve
+runs take 36 minutes. Another CPU or number of threads rounds differently, which can move a run at
+the highest rate by two or three points.
+
+Data: the first 3,200 training and 2,000 test images, resized to 56 x 56, with random flips.
+Model: a linear head on the class token; cross-entropy with label smoothing 0.1; float32.
+Optimizer: AdamW with weight decay 0.05, and gradients clipped to the norm 1.
+Schedule: 100 updates of 32 images; 10 of warm-up, then a cosine to 0.
+
+For data in another folder, which holds the four standard files (gzipped or not), pass
+`--cfg-options train_dataloader.dataset.data_root=DIR val_dataloader.dataset.data_root=DIR`.
 """
 
 import argparse

@@ -2,7 +2,12 @@
 
 Needs the environment of scripts/test_classic.sh. Models are built on the meta device, and nothing
 is downloaded. Run `python benchmarks/shipped_configs.py [PACKAGE ...]`; the exit status is 1 if any
-tensor differs or any config is refused.
+tensor differs or any config is refused. It takes about 5 minutes of CPU.
+
+One config is compared for each combination of constructor, `paramwise_cfg`, optimizer type and kind
+of model. The others, and those with MMEngine's constructor and no `paramwise_cfg`, are only checked
+for errors. The packages are mmpretrain 1.2.0, mmdet 3.3.0, mmsegmentation 1.2.2, mmpose 1.3.2,
+mmyolo 0.6.0, mmaction2 1.2.0 and mmagic 1.2.0.
 """
 
 import argparse
