@@ -45,6 +45,7 @@ nav:
       - docs/schedules.md
       - docs/muon.md
       - docs/checkpoints.md
+      - docs/weights.md
       - docs/distributed.md
       - docs/recipes.md
       - docs/examples.md
