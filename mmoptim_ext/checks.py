@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 # YAML 1.1 wants a dot in a float, so it loads `1e-4` as a string.
@@ -15,7 +15,10 @@ _TEXT_KEY = re.compile(r'(.*_)?(dir|file|name|path|root)|load_from')
 
 
 class ConfigError(ValueError):
-    """A mistake in a config, or a checkpoint that does not fit it."""
+    """A mistake in a config, or a checkpoint that does not fit it.
+
+    The message names the cause. The commands print it without a traceback, and exit with status 2.
+    """
 
 
 def nearest(word: object, choices: Iterable[object], cutoff: float = 0.6) -> str | None:
@@ -26,7 +29,7 @@ def nearest(word: object, choices: Iterable[object], cutoff: float = 0.6) -> str
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:
-    """Return a sentence to end a message with, or nothing.
+    """Return a sentence that suggests the nearest choice, or nothing if none is close.
 
     >>> suggest('lr_mul', ['lr_mult', 'decay_mult'])
     " Did you mean 'lr_mult'?"
@@ -40,6 +43,12 @@ def unknown(what: str, word: object, choices: Iterable[str]) -> ConfigError:
     choices = sorted(choices)
     hint = suggest(word, choices) or f' Choose from: {", ".join(choices)}.'
     return ConfigError(f'Unknown {what} {word!r}.{hint}')
+
+
+def refuse_unknown(what: str, words: Iterable[object], choices: Collection[str]) -> None:
+    """Raise ConfigError for the first of `words` that is not one of `choices`."""
+    if strays := [word for word in words if word not in choices]:
+        raise unknown(what, strays[0], choices)
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:
@@ -63,7 +72,7 @@ def printable(text: str, keep: str = '') -> str:
 
 
 def walk_nested(node: Any, path: str = '') -> Iterator[tuple[str, Any]]:
-    """Yield all of some nested config data, each with its key as `--cfg-options` spells it."""
+    """Yield every node of nested config data, with its path as `--cfg-options` spells it."""
     yield path, node
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
@@ -92,7 +101,7 @@ def is_quoted_number(value: object) -> bool:
 
 
 def _unquoted(value: Any) -> Any:
-    """Where only a number will do, `'0.05'` is one too."""
+    """Where only a number will do, `'0.05'` is read as one."""
     return float(value) if is_quoted_number(value) else value
 
 
@@ -103,14 +112,13 @@ def number(key: str, value: Any, *, at_most: float = math.inf, positive: bool = 
         value = float(value)
         if math.isfinite(value) and 0 <= value <= at_most and (value > 0 or not positive):
             return value
+    lower = '(0' if positive else '[0'
     upper = 'inf)' if at_most == math.inf else f'{at_most:g}]'
-    raise ConfigError(
-        f'{key} must be a number in {"(" if positive else "["}0, {upper}, not {value!r}.'
-    )
+    raise ConfigError(f'{key} must be a number in {lower}, {upper}, not {value!r}.')
 
 
 def count(key: str, value: Any, *, at_least: int = 0) -> int:
-    """Return `value` as an int; `1e3` counts."""
+    """Return `value` as an int. A whole float, such as `1e3`, is accepted."""
     value = _unquoted(value)
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_real and float(value).is_integer() and value >= at_least:
@@ -125,13 +133,18 @@ def flag(key: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_list(value: Any) -> list:
+    """Return a list or a tuple as a list, and put anything else into a list of one."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def strings(key: str, value: Any) -> tuple[str, ...]:
     """Return one string, or a collection of them, as a tuple."""
     if value is None:
         return ()
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
-    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    items = tuple(as_list(value))
     if not all(isinstance(item, str) and item for item in items):
         raise ConfigError(f'{key} must be a non-empty string or a list of them, not {value!r}.')
     return items

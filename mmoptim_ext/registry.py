@@ -8,14 +8,17 @@ from typing import Any, TypeVar
 from mmengine.config import Config
 from mmengine.registry import Registry
 
-from .checks import ConfigError, unknown, walk_nested
+from .checks import ConfigError, refuse_unknown, unknown, walk_nested
 
 __all__ = ['CURVES', 'LAYER_MAPS', 'PARAM_RULES']
 
 _Class = TypeVar('_Class', bound=type)
 
+#: Subclasses of `Rule`, for `dict(type=...)` in `paramwise_cfg.rules`.
 PARAM_RULES = Registry('parameter rule', scope='mmoptim_ext')
+#: Subclasses of `LayerMap`, for `paramwise_cfg.layer_map`.
 LAYER_MAPS = Registry('layer map', scope='mmoptim_ext')
+#: Functions of a schedule's progress, for a scheduler's `curve`.
 CURVES = Registry('curve', scope='mmoptim_ext')
 
 #: Each class that `register` has given to MMEngine, and its registry, by name.
@@ -59,30 +62,29 @@ def class_name(kind: str | type) -> str:
 
 
 def full_name(cls: type) -> str:
-    """Return the name by which a config gets this class and no namesake."""
+    """Return a dotted name that gives a config this class, though another has the same name."""
     is_ours = cls.__name__ in OURS and cls is OURS[cls.__name__][1]
     return f'{"mmoptim_ext" if is_ours else cls.__module__}.{cls.__name__}'
 
 
 def namesakes(cfg: Config) -> list[str]:
-    """Say which of our names in a config stand for another class, under the current scope."""
+    """Warn of each of our names in a config that, in the current scope, gives another class."""
     if len(cfg):
         nodes = [node for _, node in walk_nested(cfg.to_dict()) if isinstance(node, Mapping)]
         keys = 'type', 'constructor', 'optimizer_type'
         used = [(node.get(key), node.get('_scope_')) for node in nodes for key in keys]
     else:  # a Runner that was built from arguments has an empty config, and may use any name
         used = [(name, None) for name in OURS]
-    found = {}
+    messages = {}
     for name, scope in used:
         if isinstance(name, str) and name in OURS:
             registry, ours = OURS[name]
             if (other := find(registry, name, scope)) is not ours:
-                found[name] = full_name(other)
-    return [
-        f'{name!r} stands for {other}, not for our class of that name. Write '
-        f"'mmoptim_ext.{name}' for ours, or {other!r} to keep that one."
-        for name, other in found.items()
-    ]
+                messages[name] = (
+                    f'{name!r} stands for {full_name(other)}, not for our class of that name. '
+                    f'Write {full_name(ours)!r} for ours, or {full_name(other)!r} to keep that one.'
+                )
+    return list(messages.values())
 
 
 def find(registry: Registry, name: Any, scope: str | None = None) -> Any:
@@ -115,7 +117,6 @@ def build(registry: Registry, cfg: Any) -> Any:
             raise ConfigError(f'Cannot build a {registry.name} from {cfg!r}.')
         return target
     parameters = inspect.signature(target).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    if not takes_any and (stray := [key for key in arguments if key not in parameters]):
-        raise unknown(f'{target.__name__} argument', stray[0], parameters)
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        refuse_unknown(f'{target.__name__} argument', arguments, parameters)
     return target(**arguments)

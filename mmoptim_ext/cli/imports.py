@@ -13,7 +13,8 @@ from ..compat.config_files import is_lazy_import
 from ..compat.registries import forcing_if
 from ..registry import OURS, family, register
 
-# The namesakes that configs have imported. Importing their module again would not register them.
+# The classes with one of our names that configs have imported. Python imports a module only once,
+# so for a later config we must register them again ourselves.
 _imported: dict[tuple[Registry, str], type] = {}
 
 
@@ -31,7 +32,7 @@ def allowing_namesakes() -> contextlib.AbstractContextManager[None]:
 
 
 def _give_names_to(package: str) -> None:
-    """Register the package's class for each name that both it and another package have."""
+    """Where two packages have a class of one name, register this package's."""
     for (scope, name), cls in _imported.items():
         root, ours = OURS[name]
         if package == cls.__module__.partition('.')[0]:

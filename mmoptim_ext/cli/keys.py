@@ -8,7 +8,7 @@ from mmengine.config import Config
 from ..checks import ConfigError, is_quoted_number, nearest, walk_nested
 from ..compat.config_files import is_lazy_import
 
-# What runners read. A config may hold any other variable, so only a near miss is a mistake.
+# Keys that runners read. A config may hold any other variable, so only a near miss is a mistake.
 _RUNNER_KEYS = (
     *(f'{s}_{part}' for s in ('train', 'val', 'test') for part in ('dataloader', 'cfg')),
     *('val_evaluator', 'test_evaluator', 'optim_wrapper', 'param_scheduler', 'auto_scale_lr'),
@@ -37,7 +37,7 @@ SPELLINGS = {
     **dict(resume_from='--resume PATH, or resume=True with load_from', auto_resume='resume=True'),
     **dict(fp16="--amp, or optim_wrapper.type='AmpOptimWrapper'", dist_params='env_cfg.dist_cfg'),
 }
-# MMEngine does arithmetic on these as they come, some of them only after the first epoch.
+# MMEngine fails on a quoted number under these keys, but sometimes only after the first epoch.
 _COUNT = re.compile(
     r'((train|val)_dataloader|train_cfg|randomness|default_hooks\.\w+|optim_wrapper)\.(batch_size|'
     r'num_workers|max_epochs|max_iters|(val_)?interval|max_keep_ckpts|seed|accumulative_counts)'
@@ -54,7 +54,8 @@ def check_keys(cfg: Config) -> None:
     for key in cfg:
         meant = nearest(key, _RUNNER_KEYS, cutoff=0.88) if key not in _RUNNER_KEYS else None
         # `val_dataloader_2` is a variable of the user's; `param_schedulers` is a slip.
-        if meant and (meant not in key or key == f'{meant}s') and abs(len(key) - len(meant)) < 2:
+        is_slip = meant and (meant not in key or key == f'{meant}s')
+        if meant and is_slip and abs(len(key) - len(meant)) < 2:
             raise ConfigError(
                 f'Nothing reads the config key {key!r}. Did you mean {meant!r}? If it is a '
                 'variable of your own, give it a name that is less alike.'
@@ -69,8 +70,8 @@ def check_keys(cfg: Config) -> None:
 def _is_variable(key: str, text: str, data: dict) -> bool:
     """Tell whether the config uses `key` after it last sets it, or holds its value elsewhere."""
     code = re.sub('#.*', '', text)
-    mentions = re.findall(rf'^{key}\s*=|(?<![\w/\'"]){key}\b(?!\s*[=:])', code, re.MULTILINE)
-    if mentions and mentions[-1] == key:  # a use; an assignment also has the `=`
+    assignment, use = rf'^{key}\s*=', rf'(?<![\w/\'"]){key}\b(?!\s*[=:])'
+    if re.findall(f'{assignment}|{use}', code, re.MULTILINE)[-1:] == [key]:
         return True
     held = (repr(value) for _, value in walk_nested([data.get(name) for name in _READ_KEYS]))
     return data[key] is not True and repr(data[key]) in held

@@ -45,7 +45,10 @@ def _bad_argument(error: BaseException) -> str | None:
 
 
 def _is_mistake(error: Exception) -> bool:
-    """Tell whether only readers of configs have run since a registry was last handed one."""
+    """Did the error come from code that reads configs, and not from a model or a data set?
+
+    Only the frames below the last call of a registry count, as the ones above are its callers.
+    """
     modules = [f.f_globals.get('__name__', '') for f, _ in traceback.walk_tb(error.__traceback__)]
     since = itertools.takewhile(lambda name: 'mmengine.registry' not in name, reversed(modules))
     others = [name for name in since if name.partition('.')[0] not in sys.stdlib_module_names]
@@ -56,6 +59,7 @@ def _is_mistake(error: Exception) -> bool:
 
 
 def describe(error: BaseException) -> str:
+    """Put a mistake into one line, with a spelling or the place where it was found."""
     text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
     if found := _UNREGISTERED.search(text):
         name, registry = found.groups()
@@ -73,7 +77,7 @@ def describe(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def as_config_errors(until: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Raise the block's mistakes as ConfigError, `until` the work has begun. The rest crashes."""
+    """Turn the config's mistakes into ConfigError, until `until()` says that work has begun."""
     try:
         yield
     except ConfigError:

@@ -37,9 +37,9 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring_broken_pipe() -> Iterator[None]:
-    """`| head` is no error. Python flushes again as it exits, so the rest must go somewhere."""
+    """End quietly if the reader leaves early, as `| head` does."""
     try:
         yield
         sys.stdout.flush()
-    except BrokenPipeError:
+    except BrokenPipeError:  # Python flushes again as it exits, which must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

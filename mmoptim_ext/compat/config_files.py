@@ -7,6 +7,7 @@ from mmengine.config import Config, config
 from mmengine.fileio import load
 
 from ..checks import SCIENTIFIC
+from .runners import replaced
 
 
 class _Loader(yaml.Loader):
@@ -26,12 +27,8 @@ def _open(path: str, mode: str = 'r', encoding: str | None = None) -> IO:
 
 def read_config(path: str) -> Config:
     """Read a config and its bases, past any byte-order mark. `custom_imports` is not acted on."""
-    config.open, config.load = _open, _load
-    try:
+    with replaced(config, 'open', _open), replaced(config, 'load', _load):
         return Config.fromfile(path, import_custom_modules=False)
-    finally:
-        del config.open
-        config.load = load
 
 
 def is_lazy_import(cfg: Config) -> bool:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-#: What the loss scaler has found out, among its attributes.
+#: The attributes of the loss scaler that are progress, and not settings.
 SCALER_PROGRESS = ('cur_scale', 'cur_iter', 'last_overflow_iter', 'cur_hysteresis')
 
 
@@ -25,7 +25,8 @@ def locate(zero: Any, param: Any, group: int) -> tuple[Tensor, int, slice]:
         size = flat.numel()
         start = size * dist.get_rank() - param.storage_offset()
         offset = min(max(-start, 0), size)
-    return flat, offset, slice(*(min(max(end, 0), numel) for end in (start, start + size)))
+    first, last = (min(max(end, 0), numel) for end in (start, start + size))
+    return flat, offset, slice(first, last)
 
 
 def gradient_norm(zero: Any) -> Tensor:
@@ -58,7 +59,7 @@ def keep_optimizer(zero: Any, optimizer: torch.optim.Optimizer) -> None:
 
 
 def join_offload_optimizers(zero: Any) -> None:
-    """Partial offload adds an AdamW, whose first group is not scheduled, and state not saved."""
+    """Partial offload adds a second AdamW. Share our group and state, to schedule and save it."""
     if backup := getattr(zero, 'backup_optimizer', None):
         first = zero.optimizer.param_groups[0]
         first.update(backup.param_groups[0] | first)

@@ -25,13 +25,19 @@ def param_groups(
     apply_lr_scale: bool = True,
     **paramwise_cfg: Any,
 ) -> list[dict[str, Any]]:
-    """Return the groups that `constructor` (a class or its name) would give an optimizer.
+    """Return the parameter groups that a constructor would build, for any torch optimizer.
 
-    The model is not changed: a tensor with `freeze=True` is only left out. With
-    `apply_lr_scale=False` every group has the base lr, for a scheduler that multiplies it by the
-    group's `lr_scale`, as timm's do.
+    The model is not changed: a tensor with `freeze=True` is only left out.
 
-    Name the `optimizer` if it brings rules of its own, as FastMuon does.
+    Args:
+        model: The model to train.
+        lr: The base lr, which the rules scale.
+        weight_decay: The base weight decay.
+        constructor: The recipe, as a class or a registered name.
+        optimizer: The optimizer's class or name. Give it if it brings rules, as FastMuon does.
+        apply_lr_scale: False gives every group the base lr. Use it with a scheduler that
+            multiplies by the group's `lr_scale` itself, as timm's do.
+        **paramwise_cfg: The keys of a `paramwise_cfg`, such as `layer_decay_rate` or `rules`.
 
     >>> groups = param_groups(nn.Linear(2, 2), 1e-3, 0.05, 'MAROptimWrapperConstructor')
     >>> [(group['param_names'], group['weight_decay']) for group in groups]

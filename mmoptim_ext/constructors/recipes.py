@@ -18,7 +18,9 @@ from .base import GroupedOptimWrapperConstructor
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class MAROptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """MAR and Harmon: no decay for flat tensors, biases and the diffusion head.
+    """The recipe of MAR and Harmon: no decay for flat tensors, biases and `diffloss`.
+
+    An optimizer config without `weight_decay` gets none.
 
     Args:
         optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
@@ -32,7 +34,9 @@ class MAROptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class LayerDecayOptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """Layer-wise lr decay, with the standard no-decay split. It needs a rate.
+    """Layer-wise lr decay: each layer has `layer_decay_rate` times the lr of the one above.
+
+    Flat tensors, biases and what the model lists in `no_weight_decay()` get no weight decay.
 
     Args:
         optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
@@ -51,7 +55,9 @@ class LayerDecayOptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class DCNOptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """InternImage: a tenth of the lr for deformable offsets, and the standard no-decay split.
+    """The recipe of InternImage: deformable offsets get a tenth of the lr (`dcn_lr_mult`).
+
+    Flat tensors, biases and what the model lists in `no_weight_decay()` get no weight decay.
 
     Args:
         optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
@@ -65,7 +71,7 @@ class DCNOptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class CLIPOptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """CLIP: no decay for gains, biases and `logit_scale`.
+    """The recipe of CLIP: no decay for flat tensors, norms, biases and `logit_scale`.
 
     Args:
         optim_wrapper_cfg, paramwise_cfg: As for `GroupedOptimWrapperConstructor`.
@@ -77,7 +83,7 @@ class CLIPOptimWrapperConstructor(GroupedOptimWrapperConstructor):
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
 class YOLOOptimWrapperConstructor(GroupedOptimWrapperConstructor):
-    """YOLOv5 and YOLOv7: decay for weights only, and the biases in group 2 for mmyolo's warm-up.
+    """The recipe of YOLOv5 and v7: only weights decay, and group 2 holds the biases to warm up.
 
     Args:
         optim_wrapper_cfg: `batch_size_per_gpu` in its `optimizer` scales the decay to the batch.
@@ -96,8 +102,8 @@ class YOLOOptimWrapperConstructor(GroupedOptimWrapperConstructor):
         super()._validate_cfg()
         if per_gpu is not None and self.base_wd:
             batch = count('batch_size_per_gpu', per_gpu, at_least=1) * get_world_size()
-            accumulation = max(1, round(base / batch))
-            self.base_wd *= batch * accumulation / base
+            batches_in_base = max(1, round(base / batch))
+            self.base_wd *= batch * batches_in_base / base
 
     def default_rules(self) -> list[Rule]:
         return [WeightsOnly()]

@@ -1,6 +1,7 @@
 """Two towers that learn to match a digit with its caption, as in CLIP."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +21,9 @@ _CAPTIONS = [list(f'the digit {word:5}'.encode()) for word in _WORDS]
 class ImageTower(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        shapes = [(1, width // 2, 1), (width // 2, width, 2), (width, width, 2)]
+        conv = partial(ConvModule, kernel_size=3, padding=1, norm_cfg=dict(type='BN'))
         self.layers = nn.Sequential(
-            *(
-                ConvModule(a, b, 3, step, padding=1, norm_cfg=dict(type='BN'))
-                for a, b, step in shapes
-            )
+            conv(1, width // 2), conv(width // 2, width, stride=2), conv(width, width, stride=2)
         )
         self.proj = nn.Linear(4 * width, width, bias=False)
 

@@ -15,7 +15,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.registry import DATASETS, METRICS, TRANSFORMS
 from torch.utils.data import Dataset
 
-from ..checks import ConfigError, count, unknown
+from ..checks import ConfigError, count, refuse_unknown
 
 _SPLITS = ('train', 'test')
 
@@ -45,8 +45,7 @@ class ExampleDigits(_GreyImages):
     def __init__(self, split: str = 'train', pipeline: Sequence = ()) -> None:
         from sklearn.datasets import load_digits
 
-        if split not in _SPLITS:
-            raise unknown('split', split, _SPLITS)
+        refuse_unknown('split', [split], _SPLITS)
         digits = load_digits()
         held_out = np.arange(len(digits.target)) % 5 == 0
         keep = held_out if split == 'test' else ~held_out
@@ -77,8 +76,7 @@ class ExampleFashionMNIST(_GreyImages):
     def __init__(
         self, data_root: str, split: str = 'train', size: int | None = None, pipeline: Sequence = ()
     ) -> None:
-        if split not in _SPLITS:
-            raise unknown('split', split, _SPLITS)
+        refuse_unknown('split', [split], _SPLITS)
         size = None if size is None else count('size', size, at_least=1)
         stem = 'train' if split == 'train' else 't10k'
         images = _read_idx(data_root, f'{stem}-images-idx3-ubyte', ndim=3)

@@ -13,16 +13,17 @@ import torch
 import torch.nn.functional as F
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
-from mmengine.model import BaseModel, is_model_wrapper
+from mmengine.model import BaseModel
 from mmengine.registry import HOOKS, MODELS
 from torch import Tensor, nn
 
+from ..grouping.tensors import unwrap
 from .data import per_sample
 from .transformer import PIXELS, TOKENS, blocks, layer_norm, learned, mlp, to_images, to_patches
 
 
 class DiffusionLoss(nn.Module):
-    """A patch x under noise e is x cos(a) + e sin(a). Predicts how that moves as a grows."""
+    """With noise e, a patch x becomes x cos(a) + e sin(a). This learns its derivative by a."""
 
     def __init__(self, width: int, depth: int = 3) -> None:
         super().__init__()
@@ -75,7 +76,7 @@ class ExampleMAR(BaseModel):
         # Held-out losses compare only if every evaluation draws the same masks and noise.
         generator = None if mode == 'loss' else torch.Generator(img.device).manual_seed(0)
         draws = torch.rand(len(img), TOKENS + 1, generator=generator, device=img.device)
-        hidden = draws[:, 1:].argsort(1) <= TOKENS * draws[:, :1].sqrt()  # mostly many
+        hidden = draws[:, 1:].argsort(1) <= TOKENS * draws[:, :1].sqrt()  # most draws hide many
         patches = to_patches(img)
         error = self.diffloss(patches, self.condition(patches, hidden, label), generator)
         loss = (error * hidden).sum(1) / hidden.sum(1)
@@ -102,7 +103,7 @@ class ExampleSampleHook(Hook):
 
     @master_only
     def after_run(self, runner: Any) -> None:
-        model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+        model: Any = unwrap(runner.model)
         label = torch.arange(model.class_embed.num_embeddings, device=model.pos_embed.device)
         images = F.pad(model.generate(label.repeat(self.rows))[:, 0], (1, 1, 1, 1))
         sheet = torch.cat([torch.cat(list(row), 1) for row in images.chunk(self.rows)])

@@ -15,7 +15,7 @@ from ..compat.wrappers import accumulation
 from ..constructors.base import GroupedOptimWrapperConstructor
 from ..grouping.adopt import WatchedKeys, plan_from_groups
 from ..grouping.effects import Effect
-from ..grouping.plan import Base, Plan, make_entry
+from ..grouping.plan import Base, Entry, Plan
 from ..grouping.rules.yolo import check_bias_warmup
 from ..grouping.tensors import TensorInfo, list_tensors
 from ..registry import OURS, full_name, lookup, namesakes
@@ -67,7 +67,7 @@ def _add_untrained(members: list[Member], tensors: list[TensorInfo], author: str
     last = members[-1].plan
     for tensor in rest:
         effects = [left_out] if tensor.param.requires_grad else []
-        last.entries.append(make_entry(tensor, effects, last.base, frozen=True))
+        last.entries.append(Entry(tensor, effects, last.base, frozen=True))
     order = {tensor: index for index, tensor in enumerate(tensors)}
     for member in members:
         member.plan.entries.sort(key=lambda entry: order.get(entry.tensor, len(order)))

@@ -68,9 +68,9 @@ class Explanation:
         """Return the groups of all optimizers, in the order in which the views number them."""
         return [(member, group) for member in self.members for group in member.plan.groups()]
 
-    def group_numbers(self) -> dict[int, int]:
-        """Return the number of each trained tensor's group, by the `id` of its entry."""
-        return {id(entry): i for i, (_, group) in enumerate(self.groups()) for entry in group}
+    def group_numbers(self) -> dict[Entry, int]:
+        """Return the number of each trained tensor's group."""
+        return {entry: i for i, (_, group) in enumerate(self.groups()) for entry in group}
 
     def tensors(self, pattern: str | None = None) -> list[tuple[Member, Entry]]:
         """Return all tensors, or those that `pattern` finds as a rule's `match` or as text."""

@@ -19,7 +19,7 @@ from ..grouping.adopt import WatchedKeys
 from ..grouping.effects import Context, Effect, Source
 from ..grouping.groups import NAME_KEYS
 from ..grouping.paramwise import PARAMWISE_KEYS
-from ..grouping.plan import Base, Entry, make_entry
+from ..grouping.plan import Base, Entry
 from ..grouping.rules.stock import STOCK_KEYS, StockRule
 from ..runtime.wrappers import named_wrappers, real_groups
 from .explanation import Member
@@ -90,7 +90,7 @@ def _reasons(
     for value, factor in (('lr', 'lr_mult'), ('weight_decay', 'decay_mult')):
         causes = [effect for effect in stock if moves(effect, value)]
         actual, start = getattr(entry, value), getattr(base, value)
-        predicted = getattr(make_entry(entry.tensor, causes, base, frozen=False), value)
+        predicted = getattr(Entry(entry.tensor, causes, base), value)
         if not _agree(actual, predicted):
             own |= {factor: actual / float(start)} if start else {value: actual}
             continue
@@ -122,7 +122,7 @@ def add_reasons(
             stock = by_param[id(entry.tensor.param)]
             entry.effects = _reasons(entry, stock, moved, base, author)
             for effect in stock:
-                alone = make_entry(entry.tensor, [effect], base, frozen=False)
+                alone = Entry(entry.tensor, [effect], base)
                 if (alone.lr, alone.weight_decay) != (base.lr, base.weight_decay):
                     matched[effect.source] = None
             credited |= {effect.source for effect in entry.effects}

@@ -21,5 +21,5 @@ def render(explanation: Explanation, figure: Figure) -> str:
     # With autoescape, a name from a config or a model can never become markup.
     template = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined)
     plots = base64.b64encode(svg.getvalue()).decode()
-    helpers = dict(words=words, summary=summary, fold=fold, id=id)
-    return template.render(explanation=explanation, plots=plots, **helpers)
+    template.globals.update(words=words, summary=summary, fold=fold)
+    return template.render(explanation=explanation, plots=plots)

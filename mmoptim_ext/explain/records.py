@@ -28,7 +28,7 @@ def as_json(explanation: Explanation, tensors: list[tuple[Member, Entry]]) -> di
                 'reasons': entry.reasons,
                 'shape': list(entry.tensor.shape),
                 'tied_to': entry.tensor.names[1:],
-                'group': numbers.get(id(entry)),
+                'group': numbers.get(entry),
             }
             for member, entry in tensors
         ],

@@ -9,7 +9,7 @@ import torch
 from ..checks import ConfigError, some
 from .effects import Effect, Source
 from .groups import FACTOR_KEYS, NAME_KEYS
-from .plan import Base, Plan, make_entry
+from .plan import Base, Entry, Plan
 from .tensors import TensorInfo
 
 
@@ -52,18 +52,15 @@ class WatchedKeys(dict):
 def plan_from_groups(
     tensors: Iterable[TensorInfo], groups: Iterable[Mapping[str, Any]], base: Base, author: str
 ) -> Plan:
-    """A tensor that is in no group counts as frozen."""
+    """Return the plan that these groups amount to. A tensor in no group counts as frozen."""
     by_id = {id(tensor.param): tensor for tensor in tensors}
     chosen: dict[TensorInfo, Effect] = {}
     for index, group in enumerate(groups):
         options = {key: v for key, v in group.items() if key not in NAME_KEYS | FACTOR_KEYS}
-        values = {key: options.pop(key, None) for key in ('lr', 'weight_decay')}
-        effect = Effect(
-            reason=f'set by {author}',
-            group=options.pop('group_name', None) or None,
-            options=options,
-            **{k: float(v) for k, v in values.items() if v is not None},  # type: ignore[arg-type]
-        )
+        label = options.pop('group_name', None) or None
+        given = {key: options.pop(key, None) for key in ('lr', 'weight_decay')}
+        values: dict = {key: float(value) for key, value in given.items() if value is not None}
+        effect = Effect(reason=f'set by {author}', group=label, options=options, **values)
         params: Any = group['params']
         params = [params] if isinstance(params, torch.Tensor) else params
         for param in params:
@@ -74,20 +71,17 @@ def plan_from_groups(
             if chosen.setdefault(tensor, effect) != effect and len(tensor.names) == 1:
                 raise ConfigError(f'{author} puts {tensor.name} in two different groups.')
     left_out = Effect(reason=f'left out by {author}', freeze=True)
-    entries = [
-        make_entry(t, [chosen.get(t, left_out)], base, frozen=t not in chosen)
-        for t in by_id.values()
-    ]
+    entries = [Entry(t, [chosen.get(t, left_out)], base, t not in chosen) for t in by_id.values()]
     return Plan(base, entries)
 
 
 def reconcile(
     adopted: Plan, by_rules: Plan, bypassed: Collection[int], unread: Collection[str], author: str
 ) -> Plan:
-    """Add what the rules decided to the plan that an override of `add_params` has made.
+    """Add what the rules decided to the plan that a subclass's own `add_params` has made.
 
-    `bypassed` are the ids of the tensors for which it never called the base method: of the rules,
-    only freezing holds for those. `unread` are the config's keys that it did not read for itself.
+    `bypassed` holds the ids of the tensors for which it never called `super().add_params`. For
+    those, only freezing applies. `unread` holds the `paramwise_cfg` keys that it never looked at.
     """
     ignored: list[Source] = []
     for entry, ruled in zip(adopted.entries, by_rules.entries):

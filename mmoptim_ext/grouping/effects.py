@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..checks import ConfigError, count, flag, number, read_numbers
+from ..checks import ConfigError, as_list, count, flag, number, read_numbers
 from .groups import NAME_KEYS
 from .tensors import TensorInfo, class_names, list_tensors, unwrap
 
@@ -29,12 +29,16 @@ class Effect:
 
     Args:
         reason: The words that `explain` shows.
-        lr_mult, decay_mult: Factors. Those of all rules multiply.
-        lr, weight_decay: Values that replace the product. The last rule wins.
-        options, group: Other group options, and a name for the group. The last rule wins.
-        freeze, freeze_until: Never train the tensor, or not for so many updates.
-        freeze_stats: Hold BatchNorm's running statistics meanwhile.
-        source: The rule that made it. It is filled in for a rule of your own.
+        lr_mult: A factor on the lr. The factors of all rules multiply.
+        decay_mult: The same for the weight decay.
+        lr: An absolute lr, which overrides all factors. The last rule that gives one wins.
+        weight_decay: The same for the weight decay.
+        options: Other options of the tensor's group, such as `betas`. The last rule wins.
+        group: A name for the group, by which a scheduler can pick it. The last rule wins.
+        freeze: Never train the tensor.
+        freeze_until: Train it only after this many updates.
+        freeze_stats: While the tensor is frozen, hold its BatchNorm's running statistics too.
+        source: The rule that made the effect. Leave it out: it is filled in for you.
     """
 
     reason: str
@@ -71,8 +75,7 @@ class Effect:
                 raise ConfigError(
                     f'{key!r} cannot be an option; lr and weight_decay go beside them.'
                 )
-            items = value if isinstance(value, list | tuple) else [value]
-            if any(isinstance(item, float) and math.isnan(item) for item in items):
+            if any(isinstance(item, float) and math.isnan(item) for item in as_list(value)):
                 raise ConfigError(f'the option {key} must be a number, not {value!r}.')
         if self.group is not None and not (isinstance(self.group, str) and self.group):
             raise ConfigError(f'group must be a name, not {self.group!r}.')
@@ -83,7 +86,8 @@ class Effect:
             raise ConfigError('freeze_stats goes with freeze or freeze_until.')
 
     def __str__(self) -> str:
-        """
+        """Say what the effect does.
+
         >>> str(Effect(reason='head', lr_mult=10, decay_mult=0))
         'head: lr x 10, no decay'
         """
@@ -110,7 +114,7 @@ class Context:
         self.tensors = list_tensors(model)
         self.by_name = {name: tensor for tensor in self.tensors for name in tensor.names}
         self.effects: dict[TensorInfo, list[Effect]] = defaultdict(list)
-        self.layered: set[TensorInfo] = set()  # no tensor gets layer decay twice
+        self.layered: set[TensorInfo] = set()  # these have their layer decay, and get no second
         self.layer_sources: list[str] = []
         self.warnings: list[str] = []
         self.last_checks: list[Callable[[], None]] = []  # run after all the rules
@@ -132,10 +136,10 @@ class Context:
 
 
 class Rule:
-    """Gives tensors an `Effect`. Override `effect`, or `effects` to look at the whole model.
+    """The base class of rules. Override `effect`, or `effects` to look at the whole model.
 
-    Args:
-        None. A subclass's are the other keys of `dict(type=...)` in `paramwise_cfg.rules`.
+    Register a subclass in `PARAM_RULES`, and name it in `paramwise_cfg.rules` as `dict(type=...)`.
+    The other keys of that dict are its arguments.
     """
 
     #: Rules run in order of stage, so a later stage sees what the earlier ones froze or scaled.
@@ -146,7 +150,7 @@ class Rule:
         raise NotImplementedError(f'{type(self).__name__} must define effect() or effects().')
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
+        """Yield tensors of `context.tensors`, each with an effect. By default, ask `effect`."""
         for tensor in context.tensors:
-            effect = self.effect(tensor)
-            if effect is not None:
+            if (effect := self.effect(tensor)) is not None:
                 yield tensor, effect

@@ -16,3 +16,8 @@ KERNEL_KEYS = frozenset({'fused', 'foreach', 'capturable', 'differentiable'})
 def params_of(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
     """Return the tensors of all groups. For the groups of a saved state, these are indices."""
     return [param for group in groups for param in group['params']]
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a group without its tensors and their names."""
+    return {key: value for key, value in group.items() if key not in NAME_KEYS}

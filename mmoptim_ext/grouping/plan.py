@@ -1,6 +1,7 @@
 """The plan: what each tensor gets and why, and the groups that follow from it."""
 
 import copy
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,27 +18,54 @@ _MOST_EFFECTS = 2 * 10**6
 
 @dataclass(frozen=True)
 class Base:
-    """The optimizer's own settings, which rules act on. None: it has no such setting."""
+    """The optimizer's own settings, which rules act on. One that it does not have is None."""
 
     lr: Any
     weight_decay: float | None
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False)
 class Entry:
-    """One tensor's line in the plan."""
+    """One tensor's line in the plan: its effects, and the values that they add up to.
+
+    `lr_scale` and `weight_decay_scale` are the factors that are in `lr` and `weight_decay`.
+    """
 
     tensor: TensorInfo
     effects: Sequence[Effect]
-    lr: Any
-    lr_scale: float
-    weight_decay: float | None
-    weight_decay_scale: float
-    options: dict[str, Any]
-    group: str | None
-    frozen: bool
-    freeze_until: int
+    base: Base
+    frozen: bool = False
+
+    def __post_init__(self) -> None:
+        base = self.base
+        self.lr, self.lr_scale = self._combine(base.lr, 'lr', 'lr_mult')
+        if self.lr is None and self.lr_scale != 1:
+            raise ConfigError(f'{self.name} gets an lr factor, so the optimizer needs an lr.')
+        self.weight_decay, self.weight_decay_scale = None, 1.0
+        if base.weight_decay is not None:
+            combined = self._combine(base.weight_decay, 'weight_decay', 'decay_mult')
+            self.weight_decay, self.weight_decay_scale = combined
+        options = {key: value for effect in self.effects for key, value in effect.options.items()}
+        self.options = {
+            key: value
+            for key, value in options.items()  # one that repeats the optimizer's splits no group
+            if key not in base.options or _hashable(value) != _hashable(base.options[key])
+        }
+        self.group: str | None = self._last('group')
+        self.freeze_until = max((effect.freeze_until for effect in self.effects), default=0)
+
+    def _last(self, key: str) -> Any:
+        """Return the value of the last effect that sets `key`, or None."""
+        values = (getattr(effect, key) for effect in reversed(self.effects))
+        return next((value for value in values if value is not None), None)
+
+    def _combine(self, base: Any, absolute_key: str, factor_key: str) -> tuple[Any, float]:
+        """Return the lr or the decay, and the factor on `base` that it amounts to."""
+        if (absolute := self._last(absolute_key)) is not None:
+            return absolute, absolute / float(base) if base else float(absolute > 0)
+        factor = math.prod((getattr(effect, factor_key) for effect in self.effects), start=1.0)
+        return (None if base is None else base * factor), factor
 
     @property
     def name(self) -> str:
@@ -58,9 +86,8 @@ class Entry:
         if self.lr is not None:
             settings.update(lr=self.lr, lr_scale=self.lr_scale)
         if self.weight_decay is not None:
-            settings.update(
-                weight_decay=self.weight_decay, weight_decay_scale=self.weight_decay_scale
-            )
+            settings['weight_decay'] = self.weight_decay
+            settings['weight_decay_scale'] = self.weight_decay_scale
         if self.group is not None:
             settings['group_name'] = self.group
         return settings | self.options
@@ -80,8 +107,8 @@ class Plan:
     def groups(self) -> list[list[Entry]]:
         """Put trainable tensors with equal settings together.
 
-        Rates come in order of first use, so that group 0, whose lr MMEngine logs, has the first
-        tensor's lr as it does under the stock constructor. At each rate no-decay comes first.
+        MMEngine logs the lr of group 0, so that is the first tensor's, as under the stock
+        constructor. Other rates follow as they are first used. At each, no decay comes first.
         """
         groups: dict[Hashable, list[Entry]] = {}
         rank: dict[Any, int] = {}
@@ -89,19 +116,17 @@ class Plan:
             if not entry.frozen:
                 rank.setdefault(entry.lr_scale, len(rank))
                 groups.setdefault(self._identity(entry), []).append(entry)
-        return self.arrange(
-            sorted(
-                groups.values(), key=lambda g: (rank[g[0].lr_scale], g[0].weight_decay_scale != 0)
-            )
-        )
+        ordered = list(groups.values())
+        ordered.sort(key=lambda group: (rank[group[0].lr_scale], group[0].weight_decay_scale != 0))
+        return self.arrange(ordered)
 
     def _identity(self, entry: Entry) -> Hashable:
-        # Under a base of 0 all values are equal, but a schedule may yet tell the factors apart.
+        """Return what the tensors of one group have in common."""
         lr = entry.lr if isinstance(entry.lr, float) else None  # it may be absent, or a tensor
+        # A base of 0 makes all values 0, but a schedule may raise it. Then the factors count too.
         lr_scale = None if lr is not None and self.base.lr else entry.lr_scale
         decay = entry.weight_decay_scale if self.base.weight_decay == 0 else None
-        options = _hashable(entry.options) if entry.options else None
-        return lr, lr_scale, entry.weight_decay, decay, entry.group, options
+        return lr, lr_scale, entry.weight_decay, decay, entry.group, _hashable(entry.options)
 
     def param_groups(self) -> list[dict[str, Any]]:
         """Return new groups for an optimizer."""
@@ -123,48 +148,6 @@ def _hashable(value: Any) -> Hashable:
     if isinstance(value, set):
         return frozenset(value)
     return value if isinstance(value, Hashable) else id(value)
-
-
-def _combine(base: Any, scale: float, absolute: float | None) -> tuple[Any, float]:
-    """Return a value and the factor that it amounts to."""
-    if absolute is not None:
-        return absolute, absolute / float(base) if base else float(absolute > 0)
-    return (None if base is None else base * scale), scale
-
-
-def make_entry(tensor: TensorInfo, effects: Sequence[Effect], base: Base, frozen: bool) -> Entry:
-    lr_mult = decay_mult = 1.0
-    absolute_lr = absolute_decay = group = None
-    options: dict[str, Any] = {}
-    for effect in effects:
-        lr_mult *= effect.lr_mult
-        decay_mult *= effect.decay_mult
-        absolute_lr = absolute_lr if effect.lr is None else effect.lr
-        absolute_decay = absolute_decay if effect.weight_decay is None else effect.weight_decay
-        group = effect.group or group
-        options.update(effect.options)
-    lr, lr_scale = _combine(base.lr, lr_mult, absolute_lr)
-    if lr is None and lr_scale != 1:
-        raise ConfigError(f'{tensor.name} gets an lr factor, so the optimizer needs an lr.')
-    decay, decay_scale = None, 1.0
-    if base.weight_decay is not None:
-        decay, decay_scale = _combine(base.weight_decay, decay_mult, absolute_decay)
-    return Entry(
-        tensor=tensor,
-        effects=effects,
-        lr=lr,
-        lr_scale=lr_scale,
-        weight_decay=decay,
-        weight_decay_scale=decay_scale,
-        options={
-            key: value
-            for key, value in options.items()  # one that repeats the optimizer's splits no group
-            if key not in base.options or _hashable(value) != _hashable(base.options[key])
-        },
-        group=group,
-        frozen=frozen,
-        freeze_until=max((e.freeze_until for e in effects), default=0),
-    )
 
 
 def _apply(rules: Sequence[Rule], context: Context) -> None:
@@ -195,14 +178,10 @@ def make_plan(model: nn.Module, rules: Sequence[Rule], base: Base) -> Plan:
     """Apply the rules to every tensor. The model is not changed."""
     context = Context(model)
     if not context.tensors:
-        raise ConfigError(
-            f'Nothing is left to train: {type(context.model).__name__} has no tensors.'
-        )
+        name = type(context.model).__name__
+        raise ConfigError(f'Nothing is left to train: {name} has no tensors.')
     _apply(rules, context)
-    entries = [
-        make_entry(tensor, context.effects[tensor], base, context.is_frozen(tensor))
-        for tensor in context.tensors
-    ]
+    entries = [Entry(t, context.effects[t], base, context.is_frozen(t)) for t in context.tensors]
     if all(entry.frozen for entry in entries):
         raise ConfigError(
             f'Nothing is left to train: all {len(entries)} tensors are frozen. Narrow the rules '

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..compat.fsdp import is_flat_parameter, is_flat_view
 from ..compat.modules import TRANSPARENT, registered_children
 
-# Kept, because a child of an FSDP1 model has no way to the unit that holds its tensors.
+# Shapes are remembered, as a child of an FSDP1 model cannot reach the wrapper that knows them.
 _UNSHARDED_SHAPES = WeakTensorKeyDictionary()
 
 
@@ -23,15 +23,13 @@ _UNSHARDED_SHAPES = WeakTensorKeyDictionary()
 class TensorInfo:
     """One parameter, as rules see it.
 
-    `names` and `owners` have one entry for each place that a tied tensor is used in. An owner is
-    the chain of modules from the model down to the one that holds the tensor. `shape` is the
-    true shape, also where `param` is only a shard.
+    A tied tensor is used in several places. `name` and `module` are those of the first.
     """
 
     param: nn.Parameter
-    shape: tuple[int, ...]
-    names: list[str]
-    owners: list[tuple[nn.Module, ...]]
+    shape: tuple[int, ...]  # the whole tensor's, also where `param` is only a shard
+    names: list[str]  # one for each place
+    owners: list[tuple[nn.Module, ...]]  # for each place, the modules from the model down to it
 
     @property
     def name(self) -> str:
@@ -137,12 +135,11 @@ def list_tensors(model: nn.Module) -> list[TensorInfo]:
     _read_unsharded_shapes(model)
     found: dict[int, TensorInfo] = {}
     for path, chain in walk(unwrap(model)):
-        # Unbound, because overrides of this method seldom take these arguments.
+        # Models that override this method seldom take these arguments, so call the base class's.
         own = nn.Module.named_parameters(chain[-1], recurse=False, remove_duplicate=False)
         for name, param in own:
             if id(param) not in found:
-                shape = _UNSHARDED_SHAPES[param] if param in _UNSHARDED_SHAPES else _shape(param)
-                found[id(param)] = TensorInfo(param, shape, [], [])
+                found[id(param)] = TensorInfo(param, _shape(param), [], [])
             found[id(param)].names.append(join(path, name))
             found[id(param)].owners.append(chain)
     return list(found.values())
@@ -151,8 +148,10 @@ def list_tensors(model: nn.Module) -> list[TensorInfo]:
 def _shape(param: nn.Parameter) -> tuple[int, ...]:
     if isinstance(param, nn.UninitializedParameter):
         return ()
+    if param in _UNSHARDED_SHAPES:
+        return _UNSHARDED_SHAPES[param]
     # DeepSpeed's ZeRO-3 empties the tensor and keeps the shape beside it.
-    return tuple(param.ds_shape if hasattr(param, 'ds_shape') else param.shape)
+    return tuple(getattr(param, 'ds_shape', param.shape))
 
 
 def hidden_shape(tensor: TensorInfo) -> str | None:

@@ -1,17 +1,18 @@
 """SparK's schedule as a single hook."""
 
+import math
 from typing import Any
 
 from mmengine.hooks import ParamSchedulerHook
 from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import HOOKS
-from mmengine.runner import IterBasedTrainLoop, Runner
+from mmengine.runner import Runner
 
 from ..checks import ConfigError, number
 from ..logs import log
 from ..registry import register
 from ..runtime.controller import Controller
-from ..runtime.wrappers import named_wrappers
+from ..runtime.wrappers import has_epochs, named_wrappers
 from ..schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from ..schedulers.base import ClosedFormScheduler
 from .ranges import log_ranges
@@ -23,13 +24,16 @@ _SPAN_KEY = 'annealing_hook_iters'
 class LrWdAnnealingHook(ParamSchedulerHook):
     """Warms up and anneals the lr over the whole run, and the weight decay if it has a final value.
 
-    It keeps no state: values follow from the iteration. The defaults give SparK's curve.
+    The values follow from the iteration alone, so a resume is exact. The defaults are SparK's.
 
     Args:
-        warmup_iters: Iterations of warm-up.
-        warmup_epochs: The same in epochs; give one of the two.
-        final_weight_decay: Where the decay ends. None keeps it constant.
-        curve, start_ratio, end_ratio, endpoint: As for `WarmupAnnealingLR`.
+        warmup_iters: The length of the warm-up in iterations.
+        warmup_epochs: The same in epochs. Give at most one of the two.
+        final_weight_decay: The weight decay at the end of the run. None keeps it constant.
+        curve: The shape of the lr's fall, as for `WarmupAnnealingLR`.
+        start_ratio: The first lr, as a share of the peak.
+        end_ratio: The last lr, as a share of the peak.
+        endpoint: True reaches the end values at the last iteration, and False one step later.
     """
 
     def __init__(
@@ -84,13 +88,13 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         peers = [hook for hook in runner.hooks if isinstance(hook, ParamSchedulerHook)]
         if sum(isinstance(hook, LrWdAnnealingHook) for hook in peers) > 1:
             raise ConfigError('LrWdAnnealingHook is registered twice.')
-        self.steps_others = len(peers) == 1  # or else the default hook is still there
+        self.steps_others = len(peers) == 1  # else the default hook steps `param_scheduler`
         self.schedulers = []
-        epoch_length = len(runner.train_dataloader) if self.warmup_epochs else None
-        if epoch_length and isinstance(runner.train_loop, IterBasedTrainLoop):
-            loader = runner.train_dataloader  # an InfiniteSampler's length ignores the ranks
-            if type(loader.sampler).__name__ == 'InfiniteSampler':
-                epoch_length = -(-epoch_length // runner.world_size)
+        loader = runner.train_dataloader
+        epoch_length = len(loader) if self.warmup_epochs else None
+        is_infinite = type(getattr(loader, 'sampler', None)).__name__ == 'InfiniteSampler'
+        if epoch_length and is_infinite and not has_epochs(runner):
+            epoch_length = math.ceil(epoch_length / runner.world_size)  # its length ignores ranks
         for wrapper in named_wrappers(runner.optim_wrapper).values():
             self.schedulers += self.build_schedulers(wrapper, runner.max_iters, epoch_length)
         self._seek(runner.iter)
@@ -110,7 +114,7 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         log_ranges(runner)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
-        self._seek(runner.iter + 1)  # now, as MMEngine reads the lr before any hook could set it
+        self._seek(runner.iter + 1)  # already now, as MMEngine's first hook logs the next lr
         if self.steps_others:
             super().after_train_iter(runner, batch_idx, *args, **kwargs)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from ...checks import ConfigError, count
 from ...registry import LAYER_MAPS
-from .structure import Place, Structure, read_structure
+from .structure import Place, Structure
 
 
 @dataclass(frozen=True)
@@ -25,24 +25,25 @@ class Tower:
         return list(self.shapes)
 
     def structure(self, num_layers: int = 0) -> Structure:
-        structure = read_structure(self.module, self.shapes, self.idle, num_layers)
+        structure = Structure(self.module, self.shapes, self.idle, num_layers)
         for doubt in structure.doubts:
             self.warn(f'Layer decay had to guess: {doubt}. If that is wrong, write a LayerMap.')
         return structure
 
 
 class LayerMap:
-    """Gives each tensor an exponent; its lr factor is `rate ** exponent`.
+    """The base class of layer maps. A tensor's lr factor is `rate ** exponent`.
 
-    Args:
-        None. A subclass's are the other keys of `layer_map=dict(type=...)`.
+    Override `exponents`, register the subclass in `LAYER_MAPS`, and name it as `layer_map`. With
+    `layer_map=dict(type=...)`, the other keys of that dict are its arguments.
     """
 
     def exponents(self, tower: Tower) -> Mapping[str, float]:
-        """Return exponents by name: 0 at the top, and also for a name that is left out."""
+        """Return an exponent for names in `tower.names`. The top, and a name left out, has 0."""
         raise NotImplementedError(f'{type(self).__name__} must define exponents().')
 
     def factors(self, tower: Tower, rate: float) -> Mapping[str, float]:
+        """Return the lr factors by name. Override this if they are not powers of `rate`."""
         return {name: rate**exponent for name, exponent in self.exponents(tower).items()}
 
     def __call__(self, tower: Tower, rate: float) -> Mapping[str, float]:
@@ -52,7 +53,7 @@ class LayerMap:
 def _from_ids(
     structure: Structure, layers: int, layer_id: Callable[[Place], int]
 ) -> dict[str, int]:
-    """The stem is layer 0, the blocks are layers 1 to `layers`, and the top follows them."""
+    """Return exponents, where the stem is layer 0, and `layer_id` numbers the blocks from 1."""
     ends = {'stem': 0, 'top': layers + 1}
     return {
         name: layers + 1 - (ends[place.kind] if place.kind in ends else layer_id(place))
@@ -81,11 +82,8 @@ class BlocksMap(_CountedMap):
         depths = structure.depths
         if self.num_layers not in (0, sum(depths)):
             tower.warn(f'num_layers is {self.num_layers}, but the model has {sum(depths)} blocks.')
-        return _from_ids(
-            structure,
-            self.num_layers or sum(depths),
-            lambda place: 1 + sum(depths[: place.stage]) + place.block,
-        )
+        layers = self.num_layers or sum(depths)
+        return _from_ids(structure, layers, lambda p: 1 + sum(depths[: p.stage]) + p.block)
 
 
 @LAYER_MAPS.register_module('convnext')
@@ -123,19 +121,20 @@ class StagesMap(_CountedMap):
 class ResNetMap(LayerMap):
     """SparK's map: the blocks of the two middle stages go in buckets."""
 
+    #: Blocks in a bucket of the second and of the third stage, by the depths of those stages.
     BUCKETS = {(8, 36): (4, 4), (24, 36): (4, 4), (30, 48): (5, 6)}
 
     def exponents(self, tower: Tower) -> dict[str, int]:
         structure = _four_stages(tower)
         _, second, third, _ = structure.depths
-        k2, k3 = self.BUCKETS.get((second, third), (2, 3))
-        n2 = math.ceil(second / k2)
-        layers = 2 + n2 + math.ceil(third / k3)
-        return _from_ids(
-            structure,
-            layers,
-            lambda p: (1, 2 + p.block // k2, 2 + n2 + p.block // k3, layers)[p.stage],
-        )
+        size2, size3 = self.BUCKETS.get((second, third), (2, 3))
+        start3 = 2 + math.ceil(second / size2)  # the first layer of the third stage
+        layers = start3 + math.ceil(third / size3)
+
+        def layer_id(place: Place) -> int:
+            return (1, 2 + place.block // size2, start3 + place.block // size3, layers)[place.stage]
+
+        return _from_ids(structure, layers, layer_id)
 
 
 class OpenMMLabMap(LayerMap):

@@ -19,7 +19,7 @@ def _internimage(method: Callable, names: list[str], rate: float) -> dict[str, f
 
 
 def _mmpretrain(method: Callable, names: list[str], rate: float) -> dict[str, float]:
-    # Its backbones take a prefix, and its ResNet understands no prefix but this one.
+    # mmpretrain's backbones take a prefix, and its ResNet works only with 'backbone.'.
     prefixed = 'prefix' in inspect.signature(method).parameters
     depths = (method(f'backbone.{n}', prefix='backbone.') if prefixed else method(n) for n in names)
     return {name: rate ** (total - layer - 1) for name, (layer, total) in zip(names, depths)}
@@ -47,12 +47,12 @@ def _timm(method: Callable, names: list[str], rate: float) -> dict[str, float]:
     takes_coarse = 'coarse' in inspect.signature(method).parameters
     ordering = _timm_ordering(method(coarse=False) if takes_coarse else method())
     keys = {name: ordering(name) for name in names}
-    layer_of, top = {}, -1
+    layer_ids, top = {}, -1
     for key in sorted(set(keys.values())):
         if top < 0 or key[-1] != _JOIN_PREVIOUS:
             top += 1
-        layer_of[key] = top
-    return {name: rate ** (top - layer_of[key]) for name, key in keys.items()}
+        layer_ids[key] = top
+    return {name: rate ** (top - layer_ids[key]) for name, key in keys.items()}
 
 
 #: By method name, in the order in which a model is asked.

@@ -15,7 +15,7 @@ _TEACHER_WORDS = {'teacher', 'ema', 'momentum', 'target'}
 
 
 class Search:
-    """Modules are known by their paths. Only the `covered` tensors are the rule's to scale."""
+    """Searches a model by module path, for a rule that may scale only the `covered` tensors."""
 
     def __init__(self, context: Context, covered: Collection[TensorInfo]) -> None:
         self.context = context
@@ -37,7 +37,7 @@ class Search:
         )
 
     def backbone(self, root: str) -> str | None:
-        """Return the module below `root` that is named `*backbone`."""
+        """Return the module below `root` that is named `*backbone`, and is no frozen teacher."""
         named = self._outermost(root, lambda name, _: name.endswith('backbone'))
         named = [
             path
@@ -82,7 +82,7 @@ class Search:
         return found
 
     def _only(self, paths: list[str], what: str) -> str | None:
-        """Neither a frozen copy nor a second name for the same module counts as a second one."""
+        """Return the one path, or raise if there are more. Frozen copies and aliases drop out."""
         distinct: dict[int, str] = {}
         for path in filter(self.tensors_in, paths):
             distinct.setdefault(id(self.modules[path]), path)

@@ -67,6 +67,7 @@ class Stack:
 
 
 def _repeats(nodes: list[Node]) -> bool:
+    """Do at least two of the nodes have the same class?"""
     return len({node.kind for node in nodes}) < len(nodes)
 
 
@@ -103,7 +104,7 @@ def _blocks_in(node: Node) -> list[Node]:
 
 
 def _plain_blocks_in(node: Node, is_stage: bool) -> list[Node]:
-    """The same for blocks of one layer each: a list of those may be just one MLP, or one stem."""
+    """Return blocks of one layer each, if `node` is more than a plain MLP or a stem."""
     layers = [child for child in node.children if child.weights] if node.is_container else []
     if len({layer.kind for layer in layers}) != 1:
         return []
@@ -111,7 +112,7 @@ def _plain_blocks_in(node: Node, is_stage: bool) -> list[Node]:
 
 
 def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
-    """Blocks have lists inside them too (attentions, experts), so a list proves nothing."""
+    """Are the keys of `lists` stages? Blocks hold lists too (experts), so more proof is needed."""
     several = {member: blocks for member, blocks in lists.items() if len(blocks) > 1}
 
     def is_evident(member: Node) -> bool:
@@ -139,8 +140,8 @@ def _stages(label: str, members: list[Node]) -> list[tuple[Node, list[Node]]]:
         lists = {member: _plain_blocks_in(member, named) for member in members}
     if not _are_stages(label, lists):
         return []
-    # The other members are downsampling, a stem or a head, unless they are of a stage's or a
-    # block's class: then each is a stage of one block.
+    # A member with no blocks is downsampling, a stem or a head. But if it has the class of a stage
+    # or of a block, it is a stage of one block.
     kinds = {
         node.kind
         for member, blocks in lists.items()
@@ -185,7 +186,7 @@ def _stack(parent: Node, prefix: str, run: list[Node]) -> Stack | None:
 
 
 def _joined_runs(node: Node) -> dict[str, list[Node]]:
-    """`layer1` is the first stage of a list that starts at `stage2`."""
+    """Return the numbered children. `layer1`, `stage2`, `stage3` are one list."""
     runs = node.runs()
     first, rest = ([member.name for member in runs.get(key, ())] for key in ('layer', 'stage'))
     if first == ['layer1'] and rest[:1] == ['stage2']:
@@ -213,7 +214,7 @@ def find_towers(root: Node) -> list[Stack]:
         for stack in _find_stacks(root)
         if not stack.is_aside or (stack.has_real_blocks and stack.is_named_for_blocks)
     ]
-    for prefer in (
+    for prefer in (  # each test narrows the choice, unless it would leave nothing
         lambda stack: not stack.is_aside,
         lambda stack: stack.has_real_blocks or stack.is_named_for_blocks,
         lambda stack: stack.has_real_blocks or not isinstance(stack.parent.module, nn.Sequential),
@@ -223,7 +224,7 @@ def find_towers(root: Node) -> list[Stack]:
 
 
 def pick_tower(towers: list[Stack], idle: Collection[str], num_layers: int = 0) -> Stack:
-    """Return the only tower. One whose tensors are all `idle`, as a teacher's are, is no rival.
+    """Return the only tower, not counting those whose tensors are all `idle`, as a teacher's.
 
     Of several lists in one module, the trunk is the one with `num_layers` blocks.
     """
@@ -235,6 +236,6 @@ def pick_tower(towers: list[Stack], idle: Collection[str], num_layers: int = 0) 
     if len(towers) > 1:
         labels = ', '.join(tower.label or 'its own list' for tower in towers)
         by_size = sorted(towers, key=lambda tower: -len(tower.names))
-        lists = [tower.label + '*' * (tower.label != tower.parent.path) for tower in by_size]
+        lists = [t.label if t.label == t.parent.path else f'{t.label}*' for t in by_size]
         raise SeveralTowers(f'it has {len(towers)} towers, with blocks in {labels}', lists)
     return towers[0]

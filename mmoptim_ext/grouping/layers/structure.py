@@ -9,7 +9,7 @@ from typing import Literal
 from torch import nn
 
 from ..tensors import join
-from .stacks import DOWN_WORDS, HEAD_WORDS, STEM_WORDS, Stack, find_towers, pick_tower
+from .stacks import DOWN_WORDS, HEAD_WORDS, STEM_WORDS, find_towers, pick_tower
 from .tree import Node, Shapes, split_number, words
 
 _INPUT_WORDS = {'in', 'input', 'patch', 'stem', 'pos', 'position', 'positional', 'wte', 'wpe'}
@@ -28,15 +28,8 @@ class Place:
     block: int = 0
 
 
-@dataclass(frozen=True)
-class Structure:
-    depths: list[int]  # blocks in each stage
-    places: dict[str, Place]  # by tensor name
-    doubts: list[str]  # guesses that the user should hear about
-
-
 def _tensor_runs_first(name: str, shape: tuple[int, ...]) -> bool:
-    """A bare tensor beside the blocks is a token or a table, unless it says otherwise."""
+    """Is a tensor beside the blocks a token or a table? Yes, but for scalars and outputs."""
     name_words = words(name)
     if name_words & (_INPUT_WORDS | _TOKEN_WORDS):
         return True
@@ -56,28 +49,42 @@ def _named_as_first(node: Node) -> bool | None:
 
 
 def _is_final_norm(parent: Node, child: Node) -> bool:
-    """The only norm beside the blocks, with a name that says no more, is seldom the stem's."""
+    """Is this the only norm beside the blocks, and just called `norm`? Then it runs last."""
     is_alone = [other for other in parent.children if other.is_norm] == [child]
     return is_alone and child.name in _PLAIN_NORMS and 'Batch' not in child.kind.__name__
 
 
-class _Placer:
-    """Gives each tensor the index of the first block that does not run before it."""
+class Structure:
+    """Finds the blocks of `module`, and places all its tensors relative to them.
 
-    def __init__(self, root: Node, stack: Stack, others: list[Stack]) -> None:
-        self.stack = stack
-        self.foreign = {name for other in others for name in other.names}
+    A list of blocks whose tensors are all `idle` is passed over.
+
+    Attributes:
+        depths: The number of blocks in each stage.
+        places: The place of each tensor, by name.
+        doubts: Guesses that the user should hear about.
+    """
+
+    def __init__(
+        self, module: nn.Module, shapes: Shapes, idle: Collection[str] = (), num_layers: int = 0
+    ) -> None:
+        root = Node(module, shapes)
+        towers = find_towers(root)
+        self.stack = stack = pick_tower(towers, idle, num_layers)
+        self.depths = [len(blocks) for _, blocks in stack.stages]
+        self.foreign = {name for other in towers if other is not stack for name in other.names}
         self.index = {block: i for i, block in enumerate(stack.blocks)}
-        self.starts = [0, *itertools.accumulate(len(blocks) for _, blocks in stack.stages)]
+        self.starts = [0, *itertools.accumulate(self.depths)]  # each stage's first block
         self.stages = {node for node, _ in stack.stages if node is not stack.parent}
-        self.span: dict[Node, tuple[int, int]] = {}  # the blocks that a node holds
-        self.found: dict[str, tuple[int, bool]] = {}  # the index; is the tensor inside that block
-        self.weights = sum(block.weights for block in stack.blocks)
+        self.span: dict[Node, tuple[int, int]] = {}  # the range of blocks that a node holds
+        # For each tensor, the number of blocks before it, and whether it is inside the next one.
+        self.found: dict[str, tuple[int, bool]] = {}
         self.doubts: list[str] = []
         self._measure(root)
         self._visit(root, in_stage=False)
+        self.places = {name: self._place(name) for name in shapes}
 
-    def place(self, name: str) -> Place:
+    def _place(self, name: str) -> Place:
         index, inside = self.found[name]
         if index == len(self.index):
             return Place('top')
@@ -105,7 +112,7 @@ class _Placer:
         in_stage = in_stage or node in self.stages
         first, end = self.span[node]
         for name, shape in node.own.items():
-            # Beside a second list, an embedding of pyramid levels is that list's.
+            # In a model with a second tower, `level_embed` belongs to that tower's pyramid.
             is_foreign = self.foreign and 'level' in words(name)
             early = _tensor_runs_first(name, shape) and not is_foreign
             self._put([join(node.path, name)], first if early else end)
@@ -117,7 +124,7 @@ class _Placer:
             elif not self.foreign.isdisjoint(child.names):
                 self._put(child.names, len(self.index))
             elif isinstance(node.module, nn.Sequential) or child.name.isdigit():
-                self._put(child.names, position)  # here the order of registration is the truth
+                self._put(child.names, position)  # these run in the order of registration
             elif in_stage:
                 self._put(child.names, self._within_stage(node, child, position))
             elif position not in (first, end):
@@ -138,7 +145,7 @@ class _Placer:
             )
             return False
         is_list = isinstance(child.module, nn.ModuleList) and child.weights > 1
-        is_large = child.weights >= max(self.weights, 2)
+        is_large = child.weights >= max(sum(block.weights for block in self.stack.blocks), 2)
         # A large head is usual, but a large stem may be the real trunk.
         if registered_first and (is_list or is_large) and not words(child.name) & DOWN_WORDS:
             self.doubts.append(
@@ -148,33 +155,35 @@ class _Placer:
         return registered_first
 
     def _within_stage(self, stage: Node, child: Node, position: int) -> int:
-        """Downsampling that the first stage lacks opens a stage; if the last lacks it, it ends."""
+        """Place a stage's child that is no block, such as its downsampling.
+
+        If only the last stage lacks it, it ends each stage. If only the first does, it opens each.
+        """
         if stage not in self.stages:
             return position
         in_first, in_last = (
             any(other.name == child.name for other in self.stack.stages[i][0].children)
             for i in (0, -1)
         )
+        start, end = self.span[stage]
         if in_first != in_last and not child.is_norm:
-            return self.span[stage][in_first]
-        return self.span[stage][0] if _named_as_first(child) else position
+            return end if in_first else start
+        return start if _named_as_first(child) else position
 
     def _put_companions(self, node: Node) -> None:
-        """Place what has a member for each stage (`downsample_layers`) or block (`norms`)."""
+        """Place the lists with a member for each stage (`downsample_layers`) or block (`norms`)."""
         staged = len(self.stack.stages) > 1
         starts = self.starts if staged else list(range(len(self.index) + 1))
         for name, members in self._series(node).items():
             name_words, missing = words(name), len(starts) - 1 - len(members)
             if name_words & (_OUTPUT_WORDS | {'stem'}) or missing not in (0, 1):
                 continue
+            one_for_each_block = not staged and not missing and len(members) > 1
             if name_words & DOWN_WORDS or (staged and name_words & _INPUT_WORDS):
                 follows = missing or name_words & {'transition', 'transitions'}
                 for names, start in zip(members, starts[1:] if follows else starts):
                     self._put(names, start)
-            elif (
-                not (staged or missing or name_words & (_TOKEN_WORDS | _INPUT_WORDS))
-                and len(members) > 1
-            ):
+            elif one_for_each_block and not name_words & (_TOKEN_WORDS | _INPUT_WORDS):
                 for index, names in enumerate(members):
                     self._put(names, index, inside=True)
                 if not any(word in name for word in ('norm', 'bn', 'ln')):
@@ -182,7 +191,7 @@ class _Placer:
                     self.doubts.append(f'each member of {path} is taken for a part of one block')
 
     def _series(self, node: Node) -> dict[str, list[list[str]]]:
-        """Return the numbered things beside the blocks, as the tensor names of each member."""
+        """Return the numbered lists beside the blocks, each as the tensor names of its members."""
         beside = {
             child
             for child in node.children
@@ -202,18 +211,3 @@ class _Placer:
             if child in beside and child.is_container and is_list:
                 series[child.name] = [member.names for member in child.children]
         return series
-
-
-def read_structure(
-    module: nn.Module, shapes: Shapes, idle: Collection[str] = (), num_layers: int = 0
-) -> Structure:
-    """Place the tensors of `module`. A tower whose tensors are all `idle` is passed over."""
-    root = Node(module, shapes)
-    towers = find_towers(root)
-    stack = pick_tower(towers, idle, num_layers)
-    placer = _Placer(root, stack, [tower for tower in towers if tower is not stack])
-    return Structure(
-        depths=[len(blocks) for _, blocks in stack.stages],
-        places={name: placer.place(name) for name in shapes},
-        doubts=placer.doubts,
-    )

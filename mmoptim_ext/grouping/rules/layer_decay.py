@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ...checks import ConfigError, count, number, some, unknown
@@ -64,7 +64,7 @@ class LayerDecayRule(Rule):
         if not isinstance(depths, list | tuple | None):
             raise ConfigError(f'depths must list the blocks in each stage, not be {depths!r}.')
         self.depths = [count('depths', depth, at_least=1) for depth in depths or ()]
-        # After all freezing is known; and a tower's own rule before the model's.
+        # Layer decay must know what is frozen. A tower's own rule runs before the whole model's.
         self.stage = 2 if selector else 3
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
@@ -81,14 +81,11 @@ class LayerDecayRule(Rule):
             if self.selector and self.selector.match and not self.selector.exclude:
                 context.last_checks.append(partial(self._check_stem, search, root))
             context.layer_sources.append(f'rate {self.rate:g}, from {answer.source}')
-            effects: dict[float, Effect] = {}
+            effect_of = cache(partial(self._effect, source=answer.source))
             for tensor in _below(root, covered):
                 if tensor not in context.layered:
-                    factor = answer.factor(tensor)
-                    if factor not in effects:
-                        effects[factor] = self._effect(factor, answer.source)
                     context.layered.add(tensor)
-                    yield tensor, effects[factor]
+                    yield tensor, effect_of(answer.factor(tensor))
 
     def _effect(self, factor: float, source: str) -> Effect:
         # Adding 0 turns -0.0 into 0.
@@ -103,7 +100,7 @@ class LayerDecayRule(Rule):
     def _answers(
         self, search: Search, names: list[str], covered: list[TensorInfo]
     ) -> dict[str, _Answer]:
-        """Each `match` pattern is a tower; failing that, the patterns are the parts of one."""
+        """Try each `match` pattern as a tower. If that fails, all are the parts of one tower."""
         if self.selector is None:
             return {'': self._answer(search, '', covered)}
         matched = [with_segments(pattern, names) for pattern in self.selector.match]
@@ -131,7 +128,7 @@ class LayerDecayRule(Rule):
             )
         if self.depths and (found := search.tower(answer.path).structure().depths) != self.depths:
             raise ConfigError(f'depths is {self.depths}, but the model has depths={found}.')
-        # Whoever names a child `backbone` has said that the rest is a head.
+        # Beside a module that is named `backbone`, other blocks are a head and keep the full lr.
         is_named = any(part.endswith('backbone') for part in answer.path.split('.'))
         if not is_named and (others := search.towers_outside(root, answer.path)):
             search.context.warn(
@@ -141,6 +138,7 @@ class LayerDecayRule(Rule):
         return answer
 
     def _check_stem(self, search: Search, root: str) -> None:
+        """Warn if `match` picks the blocks, and no rule at all covers the layers before them."""
         context = search.context
         stem = [tensor for tensor in stem_of(search, root) if not context.is_frozen(tensor)]
         effects = [effect for tensor in stem for effect in context.effects[tensor]]
@@ -152,6 +150,7 @@ class LayerDecayRule(Rule):
             )
 
     def _ask_model(self, search: Search, root: str) -> _Answer | None:
+        """Ask the module at `root` for its layers, then its backbone, and so on inwards."""
         path: str | None = root
         while path is not None:
             module = search.modules[path]
@@ -160,7 +159,7 @@ class LayerDecayRule(Rule):
             for name, tensor in search.tensors_in(path).items():
                 first_names.setdefault(tensor, name)
             for method in offered_by(module):
-                with contextlib.suppress(NotImplementedError):  # it means: ask the next
+                with contextlib.suppress(NotImplementedError):  # then the next method is asked
                     read, names = PROTOCOLS[method], list(first_names.values())
                     factors = read(getattr(module, method), names, self.rate)
                     return _Answer(f'{join(path, method)}()', path, factors)
@@ -188,7 +187,7 @@ def _below(root: str, tensors: list[TensorInfo]) -> list[TensorInfo]:
 
 
 def _root_of(search: Search, names: list[str]) -> str:
-    """Return the innermost module that holds all the names, or a mere wrapper around it."""
+    """Return the innermost module with all the names, or a parent that has no other tensors."""
     root = common_parent(names)
     size = len(search.tensors_in(root))
     while root and len(search.tensors_in(parent := root.rpartition('.')[0])) == size:

@@ -10,7 +10,9 @@ DCN_KEYWORDS = ('offset', 'attention_weights', 'center_feature_scale_proj', 'alp
 
 
 class OffsetRule(Rule):
-    stage = 1  # to see the other factors on the same offsets
+    """`dcn_lr_mult`: scales the lr of each tensor whose name contains one of the keywords."""
+
+    stage = 1  # after the user's rules, so that it can warn if they scale the same offsets
 
     def __init__(self, lr_mult: float, keywords: Sequence[str] = DCN_KEYWORDS) -> None:
         effect = partial(Effect, source=Source(key='dcn_lr_mult'), lr_mult=lr_mult)
@@ -28,12 +30,12 @@ class OffsetRule(Rule):
                 'dcn_lr_mult has no offsets to act on: no name contains any of the dcn_keywords '
                 f'{list(self.by_keyword)}.'
             )
-        # A factor that names the offsets is aimed at them; one for the whole backbone is not.
+        # Warn of a second factor only if it names the offsets. One for the whole backbone is fine.
         doubled = {
             other.source.label: tensor.name
             for tensor, effect in found
             for other in context.effects[tensor]
-            if effect.lr_mult != 1 != other.lr_mult
+            if 1 not in (effect.lr_mult, other.lr_mult)
             and any(word in text for word in self.by_keyword for text in other.source.patterns)
         }
         for label, name in doubled.items():

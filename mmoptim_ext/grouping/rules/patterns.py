@@ -4,7 +4,7 @@ import contextlib
 import re
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from ...checks import ConfigError
 
@@ -18,7 +18,8 @@ def segment_pattern(pattern: str) -> re.Pattern:
     [True, False]
     """
     first, *rest = map(re.escape, _pieces(pattern))
-    # A lookahead never backtracks, so each star but the last stops at the first place it can.
+    # Backtracking over many stars would take years. A lookahead never backtracks, so each star
+    # but the last is matched inside one.
     middle = ''.join(f'(?=(?P<s{i}>[^.]*?{text}))(?P=s{i})' for i, text in enumerate(rest[:-1]))
     last = f'[^.]*{rest[-1]}' if rest else ''
     return re.compile(rf'(?<![^.]){first}{middle}{last}(?![^.])')
@@ -36,30 +37,18 @@ def with_segments(pattern: str, names: Iterable[str]) -> list[str]:
 
 def with_regex(regex: re.Pattern, names: Iterable[str]) -> list[str]:
     """Return the names in which the regex is found, or refuse one that takes too long."""
-    try:
-        with _cpu_limit(_SECONDS_FOR_A_REGEX):
-            return list(filter(regex.search, names))
-    except TimeoutError:
+
+    def refuse(*_: object) -> None:
         raise ConfigError(
             f'The regex {regex.pattern!r} took more than {_SECONDS_FOR_A_REGEX} s. A repeat inside '
             'a repeat, such as (a+)+, can take years. Remove one of the two, or use `match`.'
-        ) from None
+        )
 
-
-@contextlib.contextmanager
-def _cpu_limit(seconds: float) -> Iterator[None]:
-    """Only a signal can stop `re`, and only the main thread on Unix gets one."""
-    if not hasattr(signal, 'setitimer') or threading.current_thread() != threading.main_thread():
-        yield
-        return
-
-    def stop(*_: object) -> None:
-        raise TimeoutError
-
-    handler = signal.signal(signal.SIGVTALRM, stop)
-    timer = signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
-        signal.signal(signal.SIGVTALRM, handler or signal.SIG_DFL)
+    with contextlib.ExitStack() as undo:
+        # Only a signal can stop `re`, and only the main thread on Unix gets one.
+        if hasattr(signal, 'setitimer') and threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGVTALRM, refuse)
+            undo.callback(signal.signal, signal.SIGVTALRM, handler or signal.SIG_DFL)
+            timer = signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS_FOR_A_REGEX)
+            undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, *timer)
+        return list(filter(regex.search, names))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...checks import ConfigError, count, strings, suggest
+from ...checks import ConfigError, as_list, count, strings, suggest
 from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo
 from .patterns import with_regex, with_segments
@@ -14,7 +14,7 @@ SELECTOR_KEYS = ('match', 'regex', 'module', 'min_ndim', 'max_ndim', 'exclude')
 
 
 def suggest_name(pattern: str, tensors: Iterable[TensorInfo]) -> str:
-    """Suggest a spelling, from the runs of as many segments in the tensors' names."""
+    """Suggest the part of a tensor's name, of as many dotted segments, that is most alike."""
     length = pattern.strip('.').count('.') + 1
     split = [name.split('.') for tensor in tensors for name in tensor.names]
     runs = {'.'.join(s[i : i + length]) for s in split for i in range(len(s) - length + 1)}
@@ -22,7 +22,7 @@ def suggest_name(pattern: str, tensors: Iterable[TensorInfo]) -> str:
 
 
 def spelling_hint(pattern: str, context: Context) -> str:
-    """`suggest_name` reads every name, so only the first warnings get its answer."""
+    """Suggest a spelling in the first 20 warnings only, as each hint reads every name."""
     return suggest_name(pattern, context.tensors) if len(context.warnings) < 20 else ''
 
 
@@ -46,8 +46,7 @@ class Selector:
         except re.error as error:
             raise ConfigError(f'{self.label}: not a regular expression: {error}.') from None
         self.source = Source(self.label, 'rules', (*self.match, *(p.pattern for p in self.regex)))
-        modules = given.get('module', ())
-        modules = modules if isinstance(modules, list | tuple) else [modules]
+        modules = as_list(given.get('module', ()))
         self.modules = strings(f'{label}.module', [getattr(m, '__name__', m) for m in modules])
         self.min_ndim = count(f'{label}.min_ndim', given.get('min_ndim', 0))
         self.max_ndim = count(f'{label}.max_ndim', given.get('max_ndim', 2**31))
@@ -56,7 +55,7 @@ class Selector:
                 raise ConfigError(f'{label}.{key} is empty, so the rule selects nothing.')
 
     def select(self, context: Context) -> dict[str, TensorInfo]:
-        """Return the selected tensors by the names that fit; it is an error if there are none."""
+        """Return the selected tensors by name. Selecting none is an error."""
         tensors = context.by_name
         found = {text: with_segments(text, tensors) for text in (*self.match, *self.exclude)}
         names = [n for text in self.match for n in found[text]] if self.match else list(tensors)
@@ -65,23 +64,17 @@ class Selector:
         if self.modules:
             names = [name for name in names if not context.classes[name].isdisjoint(self.modules)]
         excluded = {tensors[name] for text in self.exclude for name in found[text]}
-        selected = {
-            name: tensor
-            for name in names
-            if (tensor := tensors[name]) not in excluded
-            and self.min_ndim <= tensor.ndim <= self.max_ndim
-        }
+        names = [name for name in names if self.min_ndim <= tensors[name].ndim <= self.max_ndim]
+        selected = {name: tensors[name] for name in names if tensors[name] not in excluded}
         unmatched = [
             f'No name has the whole segments {text!r}.{spelling_hint(text, context)}'
             for text in found
             if not found[text]
         ]
-        unmatched += [
-            f'No module with tensors is a {name}.'
-            + suggest(name, sorted(frozenset().union(*context.classes.values())))
-            for name in self.modules
-            if not any(name in classes for classes in context.classes.values())
-        ]
+        for name in self.modules:
+            if name not in (known := frozenset().union(*context.classes.values())):
+                hint = suggest(name, sorted(known))
+                unmatched.append(f'No module with tensors is a {name}.{hint}')
         if not selected:
             raise ConfigError(f'{self.label} selects no tensor. {" ".join(unmatched)}'.strip())
         for message in unmatched:
@@ -101,7 +94,7 @@ class SelectRule(Rule):
 
 
 class RegisteredRule(Rule):
-    """A rule from PARAM_RULES, held to the same standard: it must act on something."""
+    """Wraps a user's own `Rule`. Like a dict in `rules`, it must select some tensor."""
 
     def __init__(self, label: str, rule: Any) -> None:
         if not isinstance(rule, Rule):

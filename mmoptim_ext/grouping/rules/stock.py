@@ -32,11 +32,8 @@ _RULE_ONLY = ('freeze', 'freeze_until', 'options', 'extra_options', 'layer_decay
 
 
 def is_mmcv_dcn(module: nn.Module) -> bool:
-    return any(
-        base.__name__ in ('DeformConv2d', 'ModulatedDeformConv2d')
-        and base.__module__.startswith('mmcv.ops')
-        for base in type(module).__mro__
-    )
+    ops = {cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith('mmcv.ops')}
+    return bool(ops & {'DeformConv2d', 'ModulatedDeformConv2d'})
 
 
 def _full_name(tensor: TensorInfo) -> str:
@@ -51,7 +48,7 @@ def _factor(key: str, factor: float) -> Effect:
 
 
 class StockRule(Rule):
-    """`option_names` are the optimizer's own, to catch misspellings in `custom_keys` entries."""
+    """The stock keys. `option_names` are the optimizer's, to find typos in `custom_keys`."""
 
     def __init__(self, cfg: Mapping[str, Any], option_names: Collection[str] = ()) -> None:
         self.factors = {key: number(key, cfg[key]) for key in _FACTORS if key in cfg}
@@ -87,7 +84,7 @@ class StockRule(Rule):
             lr_key = decay_key = None
             if by_key and (custom is None or self.forced):
                 lr_key, decay_key = self._keys_for(tensor)
-            if custom is not None:  # a forced key takes the place of the entry's value
+            if custom is not None:  # with force_default_settings, a stock factor overrides it
                 custom = replace(custom, lr_mult=1, lr=None) if lr_key else custom
                 custom = replace(custom, decay_mult=1, weight_decay=None) if decay_key else custom
                 yield tensor, custom
@@ -145,7 +142,7 @@ def _is_unknown_norm(tensor: TensorInfo) -> bool:
 
 
 def _decides_decay(effect: Effect) -> bool:
-    """An entry of `custom_keys` does, since it takes the place of `norm_decay_mult`."""
+    """Has the user chosen this tensor's decay? A `custom_keys` entry overrides the factors."""
     sets_decay = effect.decay_mult != 1 or effect.weight_decay is not None
     return sets_decay or effect.source.key == 'custom_keys'
 

@@ -26,12 +26,14 @@ def yolo_kind(tensor: TensorInfo) -> int:
 
 
 def is_known_to_mmyolo(tensor: TensorInfo) -> bool:
-    """mmyolo's constructors put no other tensors in the optimizer."""
+    """Would mmyolo's constructors train this tensor? They leave out all with other names."""
     return tensor.name.rpartition('.')[2] in ('weight', 'bias', 'implicit')
 
 
 class WeightsOnly(Rule):
-    stage = 1  # to see which tensors the user's rules select
+    """Leaves weight decay only on the weights of convolutions and linear layers."""
+
+    stage = 1  # after the user's rules, so that it does not warn of tensors that they select
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
         unknown = [
@@ -52,21 +54,22 @@ class WeightsOnly(Rule):
 
 def biases_third(groups: list[list[Entry]]) -> list[list[Entry]]:
     """Split groups by kind, in mmyolo's order, with the largest group of biases at its place."""
-    weights, norms, biases = (
-        [part for group in groups if (part := [e for e in group if yolo_kind(e.tensor) == kind])]
-        for kind in (_WEIGHTS, _NORMS, _BIASES)
-    )
-    others = weights + norms
-    if biases and len(others) == 1 and len(others[0]) > 1:  # no norm trains, so fill their place
+
+    def of_kind(kind: int) -> list[list[Entry]]:
+        parts = ([e for e in group if yolo_kind(e.tensor) == kind] for group in groups)
+        return [part for part in parts if part]
+
+    others, biases = of_kind(_WEIGHTS) + of_kind(_NORMS), of_kind(_BIASES)
+    if biases and len(others) == 1 and len(others[0]) > 1:  # two groups must precede the biases
         others = [others[0][:1], others[0][1:]]
     biases.sort(key=len, reverse=True)
     return others[:_BIASES] + biases + others[_BIASES:]
 
 
 def _warms_by_position(hook: Hook | Mapping[str, Any]) -> bool:
-    kind, settings = (
-        (hook.get('type'), hook) if isinstance(hook, Mapping) else (type(hook), vars(hook))
-    )
+    """Is this hook, or this config of one, mmyolo's warm-up with an lr of its own for biases?"""
+    settings = hook if isinstance(hook, Mapping) else {**vars(hook), 'type': type(hook)}
+    kind = settings.get('type')
     names = class_names(kind) if isinstance(kind, type) else str(kind).split('.')
     return _HOOK in names and settings.get('warmup_bias_lr') != 0
 
