@@ -9,7 +9,7 @@ env=.venv-versions
 new_venv $env
 $env/bin/pip uninstall --quiet --yes mmengine onedl-mmengine 2>/dev/null  # they share their files
 $env/bin/pip install --quiet --upgrade "${requirements[@]}" \
-    matplotlib rich scikit-learn pytest pytest-xdist
+    matplotlib rich safetensors scikit-learn pytest pytest-xdist
 mend_opencv $env
 # Both require `mmengine`, which pip would install over the fork.
 $env/bin/pip install --quiet --no-deps mmcv-lite --editable .

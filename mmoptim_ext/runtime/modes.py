@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..checks import ConfigError
+from ..checks import ConfigError, walk_nested
 from .engines import engine_of
 from .part import Part
 
@@ -13,6 +13,11 @@ _KEPT = 'training_weight'
 
 def has_modes(optimizer: object) -> bool:
     return all(callable(getattr(optimizer, name, None)) for name in ('train', 'eval'))
+
+
+def holds_average(saved: Any) -> bool:
+    """Was this optimizer state saved while the model held a schedule-free optimizer's average?"""
+    return any(path.endswith(f'.{_KEPT}') for path, _ in walk_nested(saved))
 
 
 class Modes(Part):
