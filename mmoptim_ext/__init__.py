@@ -4,7 +4,6 @@ from . import registry
 from .checkpoints.unpickling import load_checkpoint
 from .checks import ConfigError
 from .constructors.base import GroupedOptimWrapperConstructor
-from .constructors.plain import param_groups
 from .constructors.recipes import (
     CLIPOptimWrapperConstructor,
     DCNOptimWrapperConstructor,
@@ -12,6 +11,7 @@ from .constructors.recipes import (
     MAROptimWrapperConstructor,
     YOLOOptimWrapperConstructor,
 )
+from .constructors.without_runner import param_groups
 from .grouping.effects import Effect, Rule
 from .grouping.layers.maps import LayerMap
 from .hooks.annealing import LrWdAnnealingHook

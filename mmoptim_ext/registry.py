@@ -62,13 +62,13 @@ def class_name(kind: str | type) -> str:
 
 
 def full_name(cls: type) -> str:
-    """Return a dotted name that gives a config this class, though another has the same name."""
+    """Return the dotted name by which a config gets this class, even if it has a namesake."""
     is_ours = cls.__name__ in OURS and cls is OURS[cls.__name__][1]
     return f'{"mmoptim_ext" if is_ours else cls.__module__}.{cls.__name__}'
 
 
 def namesakes(cfg: Config) -> list[str]:
-    """Warn of each of our names in a config that, in the current scope, gives another class."""
+    """Return a warning for each of our names that, in this config, means another's class."""
     if len(cfg):
         nodes = [node for _, node in walk_nested(cfg.to_dict()) if isinstance(node, Mapping)]
         keys = 'type', 'constructor', 'optimizer_type'
@@ -91,7 +91,7 @@ def find(registry: Registry, name: Any, scope: str | None = None) -> Any:
     """Return what `name` stands for in a scope, by default the current one; else None."""
     if not isinstance(name, str):
         return name
-    if registry.scope == 'mmoptim_ext':  # ours have no children to switch to
+    if registry.scope == 'mmoptim_ext':  # our own registries have only this scope
         return registry.module_dict.get(name)
     with registry.switch_scope_and_registry(scope) as scoped:
         return scoped.get(name)

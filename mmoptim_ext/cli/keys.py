@@ -52,10 +52,9 @@ def check_keys(cfg: Config) -> None:
     if cfg.get('lr_config') and not cfg.get('param_scheduler'):
         raise ConfigError("Nothing reads 'lr_config', which is MMCV 1's. Use param_scheduler.")
     for key in cfg:
-        meant = nearest(key, _RUNNER_KEYS, cutoff=0.88) if key not in _RUNNER_KEYS else None
-        # `val_dataloader_2` is a variable of the user's; `param_schedulers` is a slip.
-        is_slip = meant and (meant not in key or key == f'{meant}s')
-        if meant and is_slip and abs(len(key) - len(meant)) < 2:
+        meant = nearest(key, _RUNNER_KEYS, cutoff=0.88)
+        # `val_dataloader2` is a variable of the user's; `param_schedulers` is a slip.
+        if meant and abs(len(key) - len(meant)) < 2 and (meant not in key or key == f'{meant}s'):
             raise ConfigError(
                 f'Nothing reads the config key {key!r}. Did you mean {meant!r}? If it is a '
                 'variable of your own, give it a name that is less alike.'
@@ -71,7 +70,8 @@ def _is_variable(key: str, text: str, data: dict) -> bool:
     """Tell whether the config uses `key` after it last sets it, or holds its value elsewhere."""
     code = re.sub('#.*', '', text)
     assignment, use = rf'^{key}\s*=', rf'(?<![\w/\'"]){key}\b(?!\s*[=:])'
-    if re.findall(f'{assignment}|{use}', code, re.MULTILINE)[-1:] == [key]:
+    mentions = re.findall(f'{assignment}|{use}', code, re.MULTILINE)
+    if mentions and mentions[-1] == key:  # an assignment would end in `=`
         return True
     held = (repr(value) for _, value in walk_nested([data.get(name) for name in _READ_KEYS]))
     return data[key] is not True and repr(data[key]) in held

@@ -27,8 +27,8 @@ def _bad_argument(error: BaseException) -> str | None:
     # MMEngine's builders keep the class and its arguments in these local variables.
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         local = frame.f_locals
-        callee = found and frame.f_globals.get(found[1])
-        cls = local.get('obj_cls') or local.get('scheduler_cls') or callee
+        named_in_error = frame.f_globals.get(found[1]) if found else None
+        cls = local.get('obj_cls') or local.get('scheduler_cls') or named_in_error
         given = local.get('args', local.get('loop_cfg'))
         if not (isinstance(cls, type) and isinstance(given, dict)):
             continue

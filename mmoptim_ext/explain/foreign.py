@@ -42,11 +42,13 @@ def _ignored(cfg: WatchedKeys, author: str) -> Iterator[str]:
 
 
 def _agree(a: Any, b: Any) -> bool:
-    return a is b if a is None or b is None else math.isclose(a, b, rel_tol=1e-9)
+    if a is None or b is None:
+        return a is b
+    return math.isclose(a, b, rel_tol=1e-9)
 
 
 def _nudged(value: Any) -> Any:
-    """Return the value with each of its numbers changed, a 0 too."""
+    """Return the value with each of its numbers changed. Doubling alone would leave a 0."""
     if isinstance(value, Mapping):
         return ConfigDict({key: _nudged(item) for key, item in value.items()})
     return value * 2 + 0.5 if type(value) in (int, float) else value
@@ -82,23 +84,23 @@ def _reasons(
     def moves(effect: Effect, setting: str) -> bool:
         return (id(entry.tensor.param), setting) in moved[effect.source.key]
 
-    credits: list[dict[str, Any]] = []  # for each stock effect, the fields that are confirmed
+    confirmed: dict[Source, dict[str, Any]] = defaultdict(dict)  # the fields of each stock effect
     for effect in stock:
-        options = {key: value for key, value in effect.options.items() if moves(effect, key)}
-        credits.append({'options': options} if options else {})
-    own: dict[str, Any] = {}
+        if options := {key: value for key, value in effect.options.items() if moves(effect, key)}:
+            confirmed[effect.source]['options'] = options
+    unexplained: dict[str, Any] = {}
     for value, factor in (('lr', 'lr_mult'), ('weight_decay', 'decay_mult')):
         causes = [effect for effect in stock if moves(effect, value)]
         actual, start = getattr(entry, value), getattr(base, value)
         predicted = getattr(Entry(entry.tensor, causes, base), value)
-        if not _agree(actual, predicted):
-            own |= {factor: actual / float(start)} if start else {value: actual}
-            continue
-        for effect, credit in zip(stock, credits):
-            if effect in causes:
-                credit |= {key: getattr(effect, key) for key in (value, factor)}
-    found = [Effect(reason=e.reason, source=e.source, **c) for e, c in zip(stock, credits) if c]
-    return [*found, Effect(reason=f'set by {author}', **own)] if own else found
+        if _agree(actual, predicted):
+            for effect in causes:
+                confirmed[effect.source] |= {key: getattr(effect, key) for key in (value, factor)}
+        else:
+            unexplained |= {factor: actual / float(start)} if start else {value: actual}
+    kept = [effect for effect in stock if effect.source in confirmed]
+    found = [Effect(reason=e.reason, source=e.source, **confirmed[e.source]) for e in kept]
+    return [*found, Effect(reason=f'set by {author}', **unexplained)] if unexplained else found
 
 
 def add_reasons(

@@ -24,14 +24,12 @@ def by_layer(entries: Sequence[Entry], room: int) -> dict[str, list[Entry]]:
     If there is no `room` for that many, each outermost module with a single lr is one layer.
     """
     rates = _rates(entries)
-    blocks = defaultdict(set)
-    for entry in entries:
-        block, stage = layer_of(entry.name), layer_of(entry.name, whole_stages=True)
+    places = [(layer_of(e.name, whole_stages=True), layer_of(e.name)) for e in entries]
+    block_rates = defaultdict(set)  # by stage
+    for stage, block in places:
         if block != stage:
-            blocks[stage].add(frozenset(rates[block]))
-    uneven = {stage for stage in blocks if len(blocks[stage]) > 1}
-    stages = [layer_of(entry.name, whole_stages=True) for entry in entries]
-    labels = [layer_of(e.name) if stage in uneven else stage for e, stage in zip(entries, stages)]
+            block_rates[stage].add(frozenset(rates[block]))
+    labels = [block if len(block_rates[stage]) > 1 else stage for stage, block in places]
     if len(set(labels)) > room:
         labels = [next((a for a in ancestors(x) if len(rates[a]) == 1), x) for x in labels]
     layers = defaultdict(list)

@@ -8,7 +8,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from ..grouping import summary
-from . import words
+from . import phrases
 from .explanation import Explanation
 from .fold import fold
 from .plot import save
@@ -21,5 +21,5 @@ def render(explanation: Explanation, figure: Figure) -> str:
     # With autoescape, a name from a config or a model can never become markup.
     template = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined)
     plots = base64.b64encode(svg.getvalue()).decode()
-    template.globals.update(words=words, summary=summary, fold=fold)
+    template.globals.update(phrases=phrases, summary=summary, fold=fold)
     return template.render(explanation=explanation, plots=plots)

@@ -11,9 +11,8 @@ from .explanation import Explanation, Member, jsonable
 def _values(member: Member, entry: Entry) -> dict[str, Any]:
     if entry.frozen:
         return dict(lr=None, weight_decay=None, options={})
-    return jsonable(
-        dict(lr=entry.lr, weight_decay=entry.weight_decay, options=member.options(entry))
-    )
+    values = dict(lr=entry.lr, weight_decay=entry.weight_decay, options=member.options(entry))
+    return jsonable(values)
 
 
 def as_json(explanation: Explanation, tensors: list[tuple[Member, Entry]]) -> dict[str, Any]:

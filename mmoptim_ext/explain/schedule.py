@@ -124,7 +124,7 @@ def check(explanation: Explanation) -> list[str]:
 
 
 def _visit(schedulers: list[ParamScheduler], duration: Duration, sampled: list) -> Iterator[None]:
-    """Pause at each of the sampled iterations, while the groups hold its values."""
+    """Yield once for each sampled iteration, when the groups hold the values that it uses."""
     epoch_length = duration.epoch_length if duration.epochs else None
     if duration.iterations > _MOST_ITERATIONS or not schedulers:  # ours can jump to any step
         for t in sampled:

@@ -1,4 +1,4 @@
-"""Lets a config build in one process on a CPU: a model without weights, and a plain wrapper."""
+"""Lets a config build in one process on a CPU: a model without weights, a wrapper without AMP."""
 
 import sys
 from collections.abc import Callable, Mapping

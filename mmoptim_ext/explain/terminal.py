@@ -18,7 +18,7 @@ from ..grouping.summary import counted, elements, totals
 from .diff import Changes
 from .explanation import Explanation, Member, lr_of
 from .fold import fold, one_line
-from .words import extras, format_lr, format_value, headline, rules_used
+from .phrases import extras, format_lr, format_value, headline, rules_used
 
 _NAME_LINES = 32  # lines of names in the whole table, shared among the groups
 _BAR = 8  # characters in the bar of the highest lr
@@ -84,7 +84,8 @@ def _groups_table(console: Console, member: Member) -> Table:
     groups = member.plan.groups()
     frozen = [entry for entry in member.plan.entries if entry.frozen]
     lines = _NAME_LINES // (len(groups) + bool(frozen))
-    lines = lines if lines >= 3 else 1
+    if lines < 3:  # a list cut to two lines says less than all the names joined in one
+        lines = 1
     table = _table(
         _number('group', 'dim'),
         _number('lr', 'cyan'),

@@ -64,11 +64,12 @@ def plan_from_groups(
         params: Any = group['params']
         params = [params] if isinstance(params, torch.Tensor) else params
         for param in params:
-            if id(param) not in by_id:  # a loss's own weight, say
+            if id(param) not in by_id:  # it is not the model's: a loss may have a weight, say
                 name = f'<group {index}, tensor {len(by_id)}>'
                 by_id[id(param)] = TensorInfo(param, tuple(param.shape), [name], [()])
             tensor = by_id[id(param)]
-            if chosen.setdefault(tensor, effect) != effect and len(tensor.names) == 1:
+            first = chosen.setdefault(tensor, effect)  # a tied tensor keeps its first group
+            if first != effect and len(tensor.names) == 1:
                 raise ConfigError(f'{author} puts {tensor.name} in two different groups.')
     left_out = Effect(reason=f'left out by {author}', freeze=True)
     entries = [Entry(t, [chosen.get(t, left_out)], base, t not in chosen) for t in by_id.values()]

@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..checks import ConfigError, flag, number, strings, unknown
+from ..checks import ConfigError, as_list, flag, number, refuse_unknown, strings, unknown
 from ..registry import PARAM_RULES, build
 from .effects import Effect, Rule
 from .layers.maps import LayerMap, OpenMMLabMap, StagesMap
@@ -71,18 +71,22 @@ class Paramwise:
                 strings('no_decay_names', cfg.get('no_decay_names')),
             ),
             StockRule(cfg, option_names or ()),
-            *self._user_rules(),
-            *self._offsets(),
-            *self._layer_decay(),
         ]
-        if not cfg.keys() & {'layer_decay_rate', 'decay_rate'}:
-            stray = cfg.keys() & _OPENMMLAB_KEYS
-            if not self.has_layer_decay:  # else they are the defaults of the rules with a rate
-                stray |= cfg.keys() & _LAYER_KEYS
-            if stray:
-                raise ConfigError(
-                    f'paramwise_cfg has {min(stray)!r}, which needs a layer_decay_rate beside it.'
-                )
+        for index, rule_cfg in enumerate(as_list(cfg.get('rules', []))):
+            self.rules += self._user_rules(f'rules[{index}]', rule_cfg)
+        if 'dcn_lr_mult' in cfg:
+            keywords = strings('dcn_keywords', cfg.get('dcn_keywords', DCN_KEYWORDS))
+            self.rules.append(OffsetRule(number('dcn_lr_mult', cfg['dcn_lr_mult']), keywords))
+        elif 'dcn_keywords' in cfg:
+            raise ConfigError("paramwise_cfg has 'dcn_keywords', which needs a dcn_lr_mult.")
+        # A rule with a rate of its own takes the top-level map and floor as its defaults.
+        need_a_rate = _OPENMMLAB_KEYS if self.has_layer_decay else _OPENMMLAB_KEYS + _LAYER_KEYS
+        if rate_keys := [key for key in ('layer_decay_rate', 'decay_rate') if key in cfg]:
+            self.rules.append(self._layer_decay(rate_keys))
+        elif stray := cfg.keys() & need_a_rate:
+            raise ConfigError(
+                f'paramwise_cfg has {min(stray)!r}, which needs a layer_decay_rate beside it.'
+            )
 
     @property
     def has_layer_decay(self) -> bool:
@@ -105,35 +109,18 @@ class Paramwise:
                 tidy[key] = value
         return tidy
 
-    def _offsets(self) -> list[Rule]:
-        if 'dcn_lr_mult' not in self.cfg:
-            if 'dcn_keywords' in self.cfg:
-                raise ConfigError("paramwise_cfg has 'dcn_keywords', which needs a dcn_lr_mult.")
-            return []
-        keywords = strings('dcn_keywords', self.cfg.get('dcn_keywords', DCN_KEYWORDS))
-        return [OffsetRule(number('dcn_lr_mult', self.cfg['dcn_lr_mult']), keywords)]
-
-    def _layer_decay(self) -> list[Rule]:
-        rates = {
-            number(key, self.cfg[key], at_most=1, positive=True): key
-            for key in ('layer_decay_rate', 'decay_rate')
-            if key in self.cfg
-        }
+    def _layer_decay(self, rate_keys: Sequence[str]) -> Rule:
+        rates = {number(key, self.cfg[key], at_most=1, positive=True) for key in rate_keys}
         if len(rates) > 1:
             raise ConfigError('layer_decay_rate and decay_rate mean the same, but differ here.')
         floor, depths = self.cfg.get('min_lr_scale', 0), self.cfg.get('depths')
-        return [
-            LayerDecayRule(rate, self._layer_map(), floor, key=key, depths=depths)
-            for rate, key in rates.items()
-        ]
+        return LayerDecayRule(rates.pop(), self._layer_map(), floor, rate_keys[-1], depths=depths)
 
     def _layer_map(self) -> LayerMap | str | Mapping[str, Any]:
         layer_map = self.cfg.get('layer_map', 'auto')
         num_layers = self.cfg.get('num_layers')
         decay_type = self.cfg.get('decay_type', 'layer_wise')
-        decay_types = ('layer_wise', 'layer_wise_vit', 'stage_wise')
-        if decay_type not in decay_types:
-            raise unknown('decay_type', decay_type, decay_types)
+        refuse_unknown('decay_type', [decay_type], ('layer_wise', 'layer_wise_vit', 'stage_wise'))
         if decay_type == 'stage_wise':
             if layer_map not in ('auto', 'convnext', 'stages'):
                 raise ConfigError(f"decay_type='stage_wise' contradicts layer_map={layer_map!r}.")
@@ -145,39 +132,27 @@ class Paramwise:
         named = layer_map if isinstance(layer_map, Mapping) else {'type': layer_map}
         return {**named, 'num_layers': num_layers}
 
-    def _user_rules(self) -> list[Rule]:
-        entries = self.cfg.get('rules', [])
-        entries = entries if isinstance(entries, list | tuple) else [entries]
-        return [
-            rule for i, entry in enumerate(entries) for rule in self._rule(f'rules[{i}]', entry)
-        ]
-
-    def _rule(self, label: str, entry: Any) -> list[Rule]:
-        if isinstance(entry, Rule):
-            return [RegisteredRule(label, entry)]
-        if not isinstance(entry, Mapping):
+    def _user_rules(self, label: str, cfg: Any) -> list[Rule]:
+        """Read one item of `rules`. A dict with both an effect and a rate makes two rules."""
+        if isinstance(cfg, Rule):
+            return [RegisteredRule(label, cfg)]
+        if not isinstance(cfg, Mapping):
             raise ConfigError(
-                f"{label} must be a dict such as dict(match='head', lr_mult=10), not {entry!r}."
+                f"{label} must be a dict such as dict(match='head', lr_mult=10), not {cfg!r}."
             )
-        if 'type' in entry:
-            return [RegisteredRule(label, build(PARAM_RULES, self._tidy(label, entry)))]
-        entry = self._tidy(label, entry, _RULE_KEYS)
-        selector = Selector(label, entry)
+        if 'type' in cfg:
+            return [RegisteredRule(label, build(PARAM_RULES, self._tidy(label, cfg)))]
+        cfg = self._tidy(label, cfg, _RULE_KEYS)
+        selector = Selector(label, cfg)
         rules: list[Rule] = []
-        if entry.keys() & {*_EFFECT_KEYS, 'extra_options'}:
-            rules.append(SelectRule(selector, self._effect(label, entry, selector)))
-        if 'layer_decay_rate' in entry:
-            shared = {**self.cfg, **entry}  # the top-level map and floor are the defaults
-            rules.append(
-                LayerDecayRule(
-                    entry['layer_decay_rate'],
-                    shared.get('layer_map'),
-                    shared.get('min_lr_scale', 0),
-                    selector,
-                    key='rules',
-                )
-            )
-        elif stray := entry.keys() & _LAYER_KEYS:
+        if cfg.keys() & {*_EFFECT_KEYS, 'extra_options'}:
+            rules.append(SelectRule(selector, self._effect(label, cfg, selector)))
+        if 'layer_decay_rate' in cfg:
+            merged = self.cfg | cfg
+            layer_map, floor = merged.get('layer_map'), merged.get('min_lr_scale', 0)
+            rate = cfg['layer_decay_rate']
+            rules.append(LayerDecayRule(rate, layer_map, floor, key='rules', selector=selector))
+        elif stray := cfg.keys() & _LAYER_KEYS:
             raise ConfigError(f'{label} has {min(stray)!r}, which needs a layer_decay_rate.')
         if not rules:
             raise ConfigError(
@@ -186,16 +161,15 @@ class Paramwise:
             )
         return rules
 
-    def _effect(self, label: str, entry: Mapping[str, Any], selector: Selector) -> Effect:
-        changes = {key: entry[key] for key in _EFFECT_KEYS if key in entry}
+    def _effect(self, label: str, cfg: Mapping[str, Any], selector: Selector) -> Effect:
+        changes = {key: cfg[key] for key in _EFFECT_KEYS if key in cfg}
         effect = Effect(reason=selector.label, source=selector.source, **changes)
-        if self.option_names is not None:
-            for key in effect.options:
-                if key not in self.option_names:
-                    error = unknown(f'optimizer option in {label}:', key, self.option_names)
-                    raise ConfigError(
-                        f'{error} One that the optimizer reads from its groups, but does not take, '
-                        'goes in extra_options.'
-                    )
-        extra = Effect(reason=selector.label, options=entry.get('extra_options', {})).options
+        for key in effect.options:
+            if self.option_names is not None and key not in self.option_names:
+                error = unknown(f'optimizer option in {label}:', key, self.option_names)
+                raise ConfigError(
+                    f'{error} One that the optimizer reads from its groups, but does not take, '
+                    'goes in extra_options.'
+                )
+        extra = Effect(reason=selector.label, options=cfg.get('extra_options', {})).options
         return dataclasses.replace(effect, options={**effect.options, **extra})

@@ -47,9 +47,9 @@ class Entry:
             combined = self._combine(base.weight_decay, 'weight_decay', 'decay_mult')
             self.weight_decay, self.weight_decay_scale = combined
         options = {key: value for effect in self.effects for key, value in effect.options.items()}
-        self.options = {
+        self.options = {  # an option with the optimizer's own value must not split a group
             key: value
-            for key, value in options.items()  # one that repeats the optimizer's splits no group
+            for key, value in options.items()
             if key not in base.options or _hashable(value) != _hashable(base.options[key])
         }
         self.group: str | None = self._last('group')
@@ -62,10 +62,13 @@ class Entry:
 
     def _combine(self, base: Any, absolute_key: str, factor_key: str) -> tuple[Any, float]:
         """Return the lr or the decay, and the factor on `base` that it amounts to."""
-        if (absolute := self._last(absolute_key)) is not None:
-            return absolute, absolute / float(base) if base else float(absolute > 0)
-        factor = math.prod((getattr(effect, factor_key) for effect in self.effects), start=1.0)
-        return (None if base is None else base * factor), factor
+        absolute = self._last(absolute_key)
+        if absolute is None:
+            factor = math.prod((getattr(effect, factor_key) for effect in self.effects), start=1.0)
+            return (None if base is None else base * factor), factor
+        if not base:  # no factor leads from 0 to the value, so record only whether it is 0
+            return absolute, 1.0 if absolute else 0.0
+        return absolute, absolute / float(base)
 
     @property
     def name(self) -> str:
@@ -108,7 +111,8 @@ class Plan:
         """Put trainable tensors with equal settings together.
 
         MMEngine logs the lr of group 0, so that is the first tensor's, as under the stock
-        constructor. Other rates follow as they are first used. At each, no decay comes first.
+        constructor. Other rates follow in order of first use. Of the groups with one lr, those
+        without weight decay come first.
         """
         groups: dict[Hashable, list[Entry]] = {}
         rank: dict[Any, int] = {}
@@ -125,8 +129,8 @@ class Plan:
         lr = entry.lr if isinstance(entry.lr, float) else None  # it may be absent, or a tensor
         # A base of 0 makes all values 0, but a schedule may raise it. Then the factors count too.
         lr_scale = None if lr is not None and self.base.lr else entry.lr_scale
-        decay = entry.weight_decay_scale if self.base.weight_decay == 0 else None
-        return lr, lr_scale, entry.weight_decay, decay, entry.group, _hashable(entry.options)
+        decay_scale = entry.weight_decay_scale if self.base.weight_decay == 0 else None
+        return lr, lr_scale, entry.weight_decay, decay_scale, entry.group, _hashable(entry.options)
 
     def param_groups(self) -> list[dict[str, Any]]:
         """Return new groups for an optimizer."""

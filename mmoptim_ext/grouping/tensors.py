@@ -52,6 +52,16 @@ def join(prefix: str, name: str) -> str:
     return f'{prefix}.{name}' if prefix and name else prefix or name
 
 
+def parent_of(name: str) -> str:
+    """Return `'a.b'` for `'a.b.c'`."""
+    return name.rpartition('.')[0]
+
+
+def leaf_of(name: str) -> str:
+    """Return `'c'` for `'a.b.c'`."""
+    return name.rpartition('.')[2]
+
+
 def relative(name: str, prefix: str) -> str | None:
     """Return `name` as the module at `prefix` knows it, or None if it lies outside."""
     if not prefix:
@@ -77,10 +87,9 @@ def common_parent(names: Iterable[str]) -> str:
 
 def unwrap(module: Any) -> nn.Module:
     """Look through DDP, FSDP and torch.compile. A child that is merely named `module` stays."""
-    inner = dict(module.named_children())
-    for name in TRANSPARENT:
-        if name in inner:
-            return unwrap(inner[name])
+    for name, child in module.named_children():
+        if name in TRANSPARENT:
+            return unwrap(child)
     if hasattr(module, 'module') and is_model_wrapper(module):
         return unwrap(module.module)
     return module
@@ -123,7 +132,8 @@ def shard_groups(model: nn.Module) -> dict[Tensor, Any]:
 
 def _read_unsharded_shapes(model: nn.Module) -> None:
     """FSDP1 makes every tensor flat. Gather one unit at a time to see the true shapes."""
-    if not (units := fsdp_units(model)) or all(p in _UNSHARDED_SHAPES for p in model.parameters()):
+    units = fsdp_units(model)
+    if not units or all(p in _UNSHARDED_SHAPES for p in model.parameters()):
         return
     for unit in units:  # an inner unit corrects what the outer one saw of it
         with unit.summon_full_params(unit, recurse=False, writeback=False):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from ...checks import ConfigError
-from ..tensors import TensorInfo, ancestors, join
+from ..tensors import TensorInfo, ancestors, join, parent_of
 from .search import Search
 from .stacks import STEM_WORDS, SeveralTowers
 from .structure import Structure
@@ -45,11 +45,11 @@ def _selectors(lists: Sequence[str], root: str) -> list[str]:
 
 def stem_of(search: Search, root: str) -> list[TensorInfo]:
     """Return the embeddings that feed the blocks at `root`, from there or from its parent."""
-    for path in (root, root.rpartition('.')[0]):
+    for path in (root, parent_of(root)):
         tower = search.tower(path)
         with contextlib.suppress(ConfigError):
             places = Structure(tower.module, tower.shapes, tower.idle).places
             if stem := [name for name, place in places.items() if place.kind == 'stem']:
                 is_named = any(words(name) & STEM_WORDS for name in stem)
-                return [search.tensors[join(path, name)] for name in stem if is_named]
+                return [search.context.by_name[join(path, name)] for name in stem if is_named]
     return []

@@ -70,6 +70,7 @@ def _four_stages(tower: Tower) -> Structure:
 
 class _CountedMap(LayerMap):
     def __init__(self, num_layers: int | None = None) -> None:
+        # 0 stands for as many layers as the model has.
         self.num_layers = 0 if num_layers is None else count('num_layers', num_layers, at_least=1)
 
 
@@ -137,14 +138,12 @@ class ResNetMap(LayerMap):
         return _from_ids(structure, layers, layer_id)
 
 
-class OpenMMLabMap(LayerMap):
+class OpenMMLabMap(_CountedMap):
     """mmdet's and mmseg's `layer_wise`, which picks its formula by the kind of backbone."""
-
-    def __init__(self, num_layers: int) -> None:
-        self.convnext, self.blocks = ConvNeXtMap(num_layers), BlocksMap(num_layers)
 
     def exponents(self, tower: Tower) -> dict[str, int]:
         is_convnext = 'ConvNeXt' in type(tower.module).__name__ or any(
             name.startswith('downsample_layers.') for name in tower.names
         )
-        return (self.convnext if is_convnext else self.blocks).exponents(tower)
+        cls = ConvNeXtMap if is_convnext else BlocksMap
+        return cls(self.num_layers).exponents(tower)

@@ -8,7 +8,7 @@ from ..effects import Context
 from ..tensors import TensorInfo, children, join, relative, walk
 from .maps import Tower
 from .protocols import offered_by
-from .stacks import STEM_WORDS, SeveralTowers, find_towers
+from .stacks import STEM_WORDS, SeveralTowers, find_trunks
 from .tree import Node, words
 
 _TEACHER_WORDS = {'teacher', 'ema', 'momentum', 'target'}
@@ -20,11 +20,11 @@ class Search:
     def __init__(self, context: Context, covered: Collection[TensorInfo]) -> None:
         self.context = context
         self.modules = {path: chain[-1] for path, chain in walk(context.model)}
-        self.tensors = context.by_name
+        # The tensors that this rule will scale.
         self.active = {t for t in covered if not context.is_frozen(t) and t not in context.layered}
 
     def tensors_in(self, path: str) -> dict[str, TensorInfo]:
-        local = ((relative(name, path), tensor) for name, tensor in self.tensors.items())
+        local = ((relative(name, path), tensor) for name, tensor in self.context.by_name.items())
         return {name: tensor for name, tensor in local if name is not None}
 
     def tower(self, path: str) -> Tower:
@@ -39,12 +39,9 @@ class Search:
     def backbone(self, root: str) -> str | None:
         """Return the module below `root` that is named `*backbone`, and is no frozen teacher."""
         named = self._outermost(root, lambda name, _: name.endswith('backbone'))
-        named = [
-            path
-            for path in named
-            if self._is_active(path) or not words(path[len(root) :]) & _TEACHER_WORDS
-        ]
-        return self._only(named, 'backbones')
+        teachers = [path for path in named if words(path.removeprefix(root)) & _TEACHER_WORDS]
+        students = [path for path in named if path not in teachers or self._is_active(path)]
+        return self._only(students, 'backbones')
 
     def self_describing(self, root: str) -> str | None:
         """Return the module below `root` that can say what its layers are."""
@@ -61,7 +58,7 @@ class Search:
         rest = {n: s for n, s in tower.shapes.items() if relative(join(root, n), path) is None}
         return [
             join(root, stack.label)
-            for stack in find_towers(Node(tower.module, rest))
+            for stack in find_trunks(Node(tower.module, rest))
             if stack.has_real_blocks and not stack.is_aside and not tower.idle >= {*stack.names}
         ]
 
@@ -69,6 +66,7 @@ class Search:
         return not self.active.isdisjoint(self.tensors_in(path).values())
 
     def _outermost(self, root: str, test: Callable[[str, nn.Module], bool]) -> list[str]:
+        """Return the outermost modules below `root` whose name and module pass the test."""
         found = []
         for name, child in children(self.modules[root]):
             path = join(root, name)

@@ -1,7 +1,7 @@
 """Finds the blocks of a model in its module tree. No model is named here.
 
-A *stack* is a numbered list of blocks, or of stages that hold blocks. A *tower* is a stack that is
-not just a part of a stem or a head.
+A *stack* is a numbered list of blocks, or of stages that hold blocks. A *trunk* is a stack that is
+not just a part of a stem or a head. A model with two trunks, such as CLIP, has two *towers*.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ...checks import ConfigError
-from ..tensors import join
+from ..tensors import join, leaf_of, parent_of
 from .tree import Node, words
 
 HEAD_WORDS = {'head', 'heads', 'neck', 'classifier', 'pooler', 'predictor', 'projector', 'fpn'}
@@ -28,7 +28,7 @@ _PARALLEL_WORDS |= {'backbones', 'models', 'adapters'}
 class SeveralTowers(ConfigError):
     """`lists` has a pattern for the blocks of each tower, the largest tower first."""
 
-    def __init__(self, message: str, lists: Sequence[str] = ()) -> None:
+    def __init__(self, message: str, lists: Sequence[str]) -> None:
         super().__init__(message)
         self.lists = lists
 
@@ -49,11 +49,16 @@ class Stack:
 
     @property
     def has_real_blocks(self) -> bool:
+        """Does some block have several matrices? In an MLP, each has one."""
         return any(block.weights > 1 for block in self.blocks)
 
     @property
     def is_named_for_blocks(self) -> bool:
-        return words(self.label.rpartition('.')[2]) <= _BLOCK_WORDS | _STAGE_WORDS
+        return words(leaf_of(self.label)) <= _BLOCK_WORDS | _STAGE_WORDS
+
+    @property
+    def is_surely_blocks(self) -> bool:
+        return self.is_named_for_blocks and self.has_real_blocks
 
     @property
     def is_aside(self) -> bool:
@@ -61,9 +66,7 @@ class Stack:
         name_words = words(self.label)
         if name_words & (HEAD_WORDS | {'fc'}):
             return True
-        return bool(name_words & (STEM_WORDS | DOWN_WORDS)) and not (
-            self.is_named_for_blocks and self.has_real_blocks
-        )
+        return bool(name_words & (STEM_WORDS | DOWN_WORDS)) and not self.is_surely_blocks
 
 
 def _repeats(nodes: list[Node]) -> bool:
@@ -72,7 +75,7 @@ def _repeats(nodes: list[Node]) -> bool:
 
 
 def _name_has(name: str, vocabulary: set[str]) -> bool:
-    return bool(words(name.rpartition('.')[2]) & vocabulary)
+    return bool(words(leaf_of(name)) & vocabulary)
 
 
 def _without_single_layers(members: list[Node]) -> list[Node]:
@@ -90,11 +93,11 @@ def _blocks_in(node: Node) -> list[Node]:
     for child in node.children:
         if child.is_container and 'blocks' in words(child.name):
             return _without_single_layers(child.children)
-    for prefix, run in node.runs().items():
-        blocks = _without_single_layers(run)
-        if _repeats(blocks) and blocks[-1].weights > 1 and _is_list(node, prefix, run):
+    for prefix, members in node.numbered_lists().items():
+        blocks = _without_single_layers(members)
+        if _repeats(blocks) and blocks[-1].weights > 1 and _is_list(node, prefix, members):
             return blocks
-    for child in node.children:
+    for child in node.children:  # a child's blocks count if they hold most of the node's tensors
         is_parallel = _name_has(child.name, _PARALLEL_WORDS)
         if (child.is_container or not node.is_container) and not is_parallel:
             blocks = _blocks_in(child)
@@ -103,8 +106,8 @@ def _blocks_in(node: Node) -> list[Node]:
     return [child for child in node.children if child.weights > 1] if node.is_container else []
 
 
-def _plain_blocks_in(node: Node, is_stage: bool) -> list[Node]:
-    """Return blocks of one layer each, if `node` is more than a plain MLP or a stem."""
+def _one_layer_blocks_in(node: Node, is_stage: bool) -> list[Node]:
+    """Return blocks of one layer each, unless `node` is only an MLP or a stem."""
     layers = [child for child in node.children if child.weights] if node.is_container else []
     if len({layer.kind for layer in layers}) != 1:
         return []
@@ -116,8 +119,9 @@ def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
     several = {member: blocks for member, blocks in lists.items() if len(blocks) > 1}
 
     def is_evident(member: Node) -> bool:
+        """Is it a list of equal blocks, or does a name say `blocks` or `stages`?"""
         blocks = lists[member]
-        holder = blocks[0].path.rpartition('.')[0]
+        holder = parent_of(blocks[0].path)
         ends_alike = all(block.shapes == blocks[-1].shapes for block in blocks[-2:])
         twins = blocks == member.children and ends_alike
         named = holder != member.path and _name_has(holder, {'blocks'})
@@ -137,7 +141,7 @@ def _stages(label: str, members: list[Node]) -> list[tuple[Node, list[Node]]]:
     named = _name_has(label, _STAGE_WORDS)
     lists = {member: _blocks_in(member) for member in members}
     if not any(lists.values()):
-        lists = {member: _plain_blocks_in(member, named) for member in members}
+        lists = {member: _one_layer_blocks_in(member, named) for member in members}
     if not _are_stages(label, lists):
         return []
     # A member with no blocks is downsampling, a stem or a head. But if it has the class of a stage
@@ -163,42 +167,35 @@ def _blocks(parent: Node, members: list[Node]) -> list[Node]:
     return blocks
 
 
-def _is_list(parent: Node, prefix: str, run: list[Node]) -> bool:
+def _is_list(parent: Node, prefix: str, members: list[Node]) -> bool:
     """Do these numbered children run one after another, as layers?"""
     if _name_has(prefix or parent.name, _PARALLEL_WORDS):
         return False
     if not prefix:
         is_declared = isinstance(parent.module, nn.ModuleList) or _name_has(parent.name, {'blocks'})
-        return is_declared or _repeats(run)
+        return is_declared or _repeats(members)
     # fc1 and fc2 are the parts of one block; layer1 and layer2 are two blocks.
-    are_blocks = _name_has(prefix, _BLOCK_WORDS) or any(member.children for member in run)
-    return _repeats(run) and are_blocks
+    are_blocks = _name_has(prefix, _BLOCK_WORDS) or any(member.children for member in members)
+    return _repeats(members) and are_blocks
 
 
-def _stack(parent: Node, prefix: str, run: list[Node]) -> Stack | None:
-    if not _is_list(parent, prefix, run):
-        return None
+def _stack(parent: Node, prefix: str, members: list[Node]) -> Stack | None:
     label = join(parent.path, prefix.rstrip('_-'))
-    if stages := _stages(label, run):
+    if stages := _stages(label, members):
         return Stack(label, parent, stages)
-    blocks = _blocks(parent, run)
+    blocks = _blocks(parent, members)
     return Stack(label, parent, [(parent, blocks)]) if blocks else None
-
-
-def _joined_runs(node: Node) -> dict[str, list[Node]]:
-    """Return the numbered children. `layer1`, `stage2`, `stage3` are one list."""
-    runs = node.runs()
-    first, rest = ([member.name for member in runs.get(key, ())] for key in ('layer', 'stage'))
-    if first == ['layer1'] and rest[:1] == ['stage2']:
-        runs['stage'][:0] = runs.pop('layer')
-    return runs
 
 
 def _find_stacks(node: Node) -> Iterator[Stack]:
     """Yield the outermost stacks below a node."""
+    lists = node.numbered_lists()
+    layers, stages = ([member.name for member in lists.get(key, ())] for key in ('layer', 'stage'))
+    if layers == ['layer1'] and stages[:1] == ['stage2']:  # then `layer1` is the first stage
+        lists['stage'] = lists.pop('layer') + lists['stage']
     taken: set[Node] = set()
-    for prefix, run in _joined_runs(node).items():
-        if stack := _stack(node, prefix, run):
+    for prefix, members in lists.items():
+        if _is_list(node, prefix, members) and (stack := _stack(node, prefix, members)):
             taken.update(stack.blocks, (stage for stage, _ in stack.stages))
             yield stack
     for child in node.children:
@@ -206,14 +203,10 @@ def _find_stacks(node: Node) -> Iterator[Stack]:
             yield from _find_stacks(child)
 
 
-def find_towers(root: Node) -> list[Stack]:
-    """Return the stacks that could each be the trunk of the model."""
-    # An MLP in the head is not the trunk, even where there is no other list.
-    stacks = [
-        stack
-        for stack in _find_stacks(root)
-        if not stack.is_aside or (stack.has_real_blocks and stack.is_named_for_blocks)
-    ]
+def find_trunks(root: Node) -> list[Stack]:
+    """Return the trunk of each tower."""
+    # An MLP in the head is not a trunk, even where there is no other list.
+    stacks = [stack for stack in _find_stacks(root) if not stack.is_aside or stack.is_surely_blocks]
     for prefer in (  # each test narrows the choice, unless it would leave nothing
         lambda stack: not stack.is_aside,
         lambda stack: stack.has_real_blocks or stack.is_named_for_blocks,
@@ -223,19 +216,19 @@ def find_towers(root: Node) -> list[Stack]:
     return stacks
 
 
-def pick_tower(towers: list[Stack], idle: Collection[str], num_layers: int = 0) -> Stack:
-    """Return the only tower, not counting those whose tensors are all `idle`, as a teacher's.
+def pick_trunk(trunks: list[Stack], idle: Collection[str], num_layers: int) -> Stack:
+    """Return the only trunk. One whose tensors are all `idle`, as a teacher's are, does not count.
 
-    Of several lists in one module, the trunk is the one with `num_layers` blocks.
+    Of several lists in one module, it is the one with `num_layers` blocks.
     """
-    towers = [t for t in towers if any(name not in idle for name in t.names)] or towers
-    if not towers:
+    trunks = [trunk for trunk in trunks if any(name not in idle for name in trunk.names)] or trunks
+    if not trunks:
         raise ConfigError('it has no numbered list of blocks')
-    if len({tower.parent.path.rpartition('.')[0] for tower in towers}) == 1:
-        towers = [tower for tower in towers if len(tower.blocks) == num_layers] or towers
-    if len(towers) > 1:
-        labels = ', '.join(tower.label or 'its own list' for tower in towers)
-        by_size = sorted(towers, key=lambda tower: -len(tower.names))
+    if len({parent_of(trunk.parent.path) for trunk in trunks}) == 1:
+        trunks = [trunk for trunk in trunks if len(trunk.blocks) == num_layers] or trunks
+    if len(trunks) > 1:
+        labels = ', '.join(trunk.label or 'its own list' for trunk in trunks)
+        by_size = sorted(trunks, key=lambda trunk: -len(trunk.names))
         lists = [t.label if t.label == t.parent.path else f'{t.label}*' for t in by_size]
-        raise SeveralTowers(f'it has {len(towers)} towers, with blocks in {labels}', lists)
-    return towers[0]
+        raise SeveralTowers(f'it has {len(trunks)} towers, with blocks in {labels}', lists)
+    return trunks[0]

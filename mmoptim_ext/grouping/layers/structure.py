@@ -9,14 +9,14 @@ from typing import Literal
 from torch import nn
 
 from ..tensors import join
-from .stacks import DOWN_WORDS, HEAD_WORDS, STEM_WORDS, find_towers, pick_tower
+from .stacks import DOWN_WORDS, HEAD_WORDS, STEM_WORDS, find_trunks, pick_trunk
 from .tree import Node, Shapes, split_number, words
 
 _INPUT_WORDS = {'in', 'input', 'patch', 'stem', 'pos', 'position', 'positional', 'wte', 'wpe'}
 _OUTPUT_WORDS = HEAD_WORDS | {'final', 'last', 'post', 'out', 'output', 'logit', 'logits'}
 _OUTPUT_WORDS |= {'loss', 'criterion', 'temperature', 'decoder', 'unembed'}
 _TOKEN_WORDS = STEM_WORDS | {'token', 'tokens', 'register', 'registers'}
-_PLAIN_NORMS = {'norm', 'ln', 'layernorm', 'layer_norm'}
+_BARE_NORM_NAMES = {'norm', 'ln', 'layernorm', 'layer_norm'}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _named_as_first(node: Node) -> bool | None:
 def _is_final_norm(parent: Node, child: Node) -> bool:
     """Is this the only norm beside the blocks, and just called `norm`? Then it runs last."""
     is_alone = [other for other in parent.children if other.is_norm] == [child]
-    return is_alone and child.name in _PLAIN_NORMS and 'Batch' not in child.kind.__name__
+    return is_alone and child.name in _BARE_NORM_NAMES and 'Batch' not in child.kind.__name__
 
 
 class Structure:
@@ -69,10 +69,11 @@ class Structure:
         self, module: nn.Module, shapes: Shapes, idle: Collection[str] = (), num_layers: int = 0
     ) -> None:
         root = Node(module, shapes)
-        towers = find_towers(root)
-        self.stack = stack = pick_tower(towers, idle, num_layers)
+        trunks = find_trunks(root)
+        self.stack = stack = pick_trunk(trunks, idle, num_layers)
         self.depths = [len(blocks) for _, blocks in stack.stages]
-        self.foreign = {name for other in towers if other is not stack for name in other.names}
+        # The tensors in the blocks of other towers. They get the lr of the top.
+        self.foreign = {name for other in trunks if other is not stack for name in other.names}
         self.index = {block: i for i, block in enumerate(stack.blocks)}
         self.starts = [0, *itertools.accumulate(self.depths)]  # each stage's first block
         self.stages = {node for node, _ in stack.stages if node is not stack.parent}
@@ -94,6 +95,7 @@ class Structure:
         return Place('block' if inside else 'between', stage, index - self.starts[stage])
 
     def _measure(self, node: Node) -> None:
+        """Fill `span` for this node and all below it."""
         if node in self.index:
             self.span[node] = (self.index[node], self.index[node] + 1)
             return
@@ -116,7 +118,7 @@ class Structure:
             is_foreign = self.foreign and 'level' in words(name)
             early = _tensor_runs_first(name, shape) and not is_foreign
             self._put([join(node.path, name)], first if early else end)
-        position = first
+        position = first  # the number of blocks that are registered before `child`
         for child in node.children:
             if child in self.span:
                 self._visit(child, in_stage)
@@ -175,7 +177,8 @@ class Structure:
         staged = len(self.stack.stages) > 1
         starts = self.starts if staged else list(range(len(self.index) + 1))
         for name, members in self._series(node).items():
-            name_words, missing = words(name), len(starts) - 1 - len(members)
+            name_words = words(name)
+            missing = len(starts) - 1 - len(members)  # 1 for members that lie between the stages
             if name_words & (_OUTPUT_WORDS | {'stem'}) or missing not in (0, 1):
                 continue
             one_for_each_block = not staged and not missing and len(members) > 1
@@ -198,9 +201,9 @@ class Structure:
             if child not in self.span and self.foreign.isdisjoint(child.names)
         }
         series = {
-            prefix: [member.names for member in run]
-            for prefix, run in node.runs().items()
-            if prefix and beside.issuperset(run) and words(prefix) & (DOWN_WORDS | _INPUT_WORDS)
+            prefix: [member.names for member in members]
+            for prefix, members in node.numbered_lists().items()
+            if prefix and beside.issuperset(members) and words(prefix) & (DOWN_WORDS | _INPUT_WORDS)
         }
         for name in node.own:
             if (parts := split_number(name)) and words(name) & _INPUT_WORDS:  # pos_embed1, ...

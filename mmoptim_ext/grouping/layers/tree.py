@@ -6,11 +6,9 @@ from functools import cached_property
 
 from torch import nn
 
-from ..tensors import children, join
+from ..tensors import children, join, leaf_of
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-_NUMBERED = re.compile(r'(.*?)(\d+)')
 
 
 def words(name: str) -> set[str]:
@@ -28,7 +26,7 @@ def split_number(name: str) -> tuple[str, int] | None:
     >>> split_number('layer12'), split_number('3'), split_number('head')
     (('layer', 12), ('', 3), None)
     """
-    found = _NUMBERED.fullmatch(name)
+    found = re.fullmatch(r'(.*?)(\d+)', name)
     return (found[1], int(found[2])) if found else None
 
 
@@ -37,7 +35,7 @@ class Node:
 
     def __init__(self, module: nn.Module, shapes: Shapes, path: str = '') -> None:
         self.module, self.shapes, self.path = module, shapes, path
-        self.name = path.rpartition('.')[2]
+        self.name, self.kind = leaf_of(path), type(module)
         self.own = {name: shape for name, shape in shapes.items() if '.' not in name}
         below: dict[str, dict[str, tuple[int, ...]]] = {}
         for name, shape in shapes.items():
@@ -49,10 +47,6 @@ class Node:
             for key, child in children(module)
             if key in below
         ]
-
-    @property
-    def kind(self) -> type:
-        return type(self.module)
 
     @cached_property
     def names(self) -> list[str]:
@@ -75,12 +69,10 @@ class Node:
     def is_norm(self) -> bool:
         return 'Norm' in self.kind.__name__ and not self.weights
 
-    def runs(self) -> dict[str, list['Node']]:
-        """Return the numbered children, in numerical order, by what precedes the number."""
-        numbered = [
-            (parts, child) for child in self.children if (parts := split_number(child.name))
-        ]
-        runs: dict[str, list[Node]] = {}
-        for (prefix, _), child in sorted(numbered, key=lambda item: item[0][1]):
-            runs.setdefault(prefix, []).append(child)
-        return runs
+    def numbered_lists(self) -> dict[str, list['Node']]:
+        """Return the numbered children in order: `layer1` and `layer2` are under `'layer'`."""
+        numbers = {child: parts for child in self.children if (parts := split_number(child.name))}
+        lists: dict[str, list[Node]] = {}
+        for child in sorted(numbers, key=lambda child: numbers[child][1]):
+            lists.setdefault(numbers[child][0], []).append(child)
+        return lists

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..effects import Context, Effect, Rule
-from ..layers.stacks import STEM_WORDS, find_towers
+from ..layers.stacks import STEM_WORDS, find_trunks
 from ..layers.tree import Node, words
 from ..tensors import TensorInfo, class_names
 
@@ -80,7 +80,7 @@ class _Layer:
 def _layers(context: Context) -> list[_Layer]:
     """List layers and embeddings, frozen ones too, in the order of registration."""
     root = Node(context.model, {name: t.shape for t in context.tensors for name in t.names})
-    blocks = [block for tower in find_towers(root) for block in tower.blocks if block.weights > 1]
+    blocks = [block for trunk in find_trunks(root) for block in trunk.blocks if block.weights > 1]
     block_of = {name: block for block in blocks for name in block.names}
     layers = []
     for tensor in context.tensors:

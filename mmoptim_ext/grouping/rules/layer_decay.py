@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from ...checks import ConfigError, count, number, some, unknown
+from ...checks import ConfigError, count, number, refuse_unknown, some
 from ...registry import LAYER_MAPS, build
 from ..effects import Context, Effect, Rule, Source
 from ..layers.advice import advise, stem_of
@@ -15,7 +15,7 @@ from ..layers.maps import BlocksMap, LayerMap
 from ..layers.protocols import PROTOCOLS, offered_by
 from ..layers.search import Search
 from ..layers.stacks import SeveralTowers
-from ..tensors import TensorInfo, common_parent, join, relative
+from ..tensors import TensorInfo, common_parent, join, parent_of, relative
 from .patterns import with_segments
 from .selectors import Selector
 
@@ -23,8 +23,8 @@ from .selectors import Selector
 def _layer_map(cfg: Any) -> LayerMap | None:
     if cfg is None or cfg == 'auto':
         return None
-    if isinstance(cfg, str) and cfg not in LAYER_MAPS.module_dict:
-        raise unknown('layer_map', cfg, ['auto', *LAYER_MAPS.module_dict])
+    if isinstance(cfg, str):
+        refuse_unknown('layer_map', [cfg], ['auto', *LAYER_MAPS.module_dict])
     built = build(LAYER_MAPS, cfg)
     if not isinstance(built, LayerMap):
         raise ConfigError(f'layer_map: {cfg!r} must be a subclass of mmoptim_ext.LayerMap.')
@@ -50,10 +50,10 @@ class LayerDecayRule(Rule):
     def __init__(
         self,
         rate: float,
-        layer_map: Any = 'auto',
-        min_lr_scale: float = 0.0,
+        layer_map: Any,
+        min_lr_scale: float,
+        key: str,
         selector: Selector | None = None,
-        key: str | None = None,
         depths: Sequence[int] | None = None,
     ) -> None:
         self.label = f'{selector.label}: layer_decay_rate' if selector else 'layer_decay_rate'
@@ -100,7 +100,7 @@ class LayerDecayRule(Rule):
     def _answers(
         self, search: Search, names: list[str], covered: list[TensorInfo]
     ) -> dict[str, _Answer]:
-        """Try each `match` pattern as a tower. If that fails, all are the parts of one tower."""
+        """Return an answer by root. Each `match` pattern is a tower, or else all are one tower."""
         if self.selector is None:
             return {'': self._answer(search, '', covered)}
         matched = [with_segments(pattern, names) for pattern in self.selector.match]
@@ -190,6 +190,6 @@ def _root_of(search: Search, names: list[str]) -> str:
     """Return the innermost module with all the names, or a parent that has no other tensors."""
     root = common_parent(names)
     size = len(search.tensors_in(root))
-    while root and len(search.tensors_in(parent := root.rpartition('.')[0])) == size:
-        root = parent
+    while root and len(search.tensors_in(parent_of(root))) == size:
+        root = parent_of(root)
     return root

@@ -14,7 +14,7 @@ class OffsetRule(Rule):
 
     stage = 1  # after the user's rules, so that it can warn if they scale the same offsets
 
-    def __init__(self, lr_mult: float, keywords: Sequence[str] = DCN_KEYWORDS) -> None:
+    def __init__(self, lr_mult: float, keywords: Sequence[str]) -> None:
         effect = partial(Effect, source=Source(key='dcn_lr_mult'), lr_mult=lr_mult)
         self.by_keyword = {
             word: effect(reason=f'dcn_lr_mult (the name contains {word!r})') for word in keywords

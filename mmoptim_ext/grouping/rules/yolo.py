@@ -10,7 +10,7 @@ from torch import nn
 from ...checks import ConfigError, some
 from ..effects import Context, Effect, Rule
 from ..plan import Entry
-from ..tensors import TensorInfo, class_names, list_tensors
+from ..tensors import TensorInfo, class_names, leaf_of, list_tensors
 
 _HOOK = 'YOLOv5ParamSchedulerHook'
 _WEIGHTS, _NORMS, _BIASES = range(3)  # the indices of mmyolo's groups
@@ -18,7 +18,7 @@ _WEIGHTS, _NORMS, _BIASES = range(3)  # the indices of mmyolo's groups
 
 def yolo_kind(tensor: TensorInfo) -> int:
     """Return mmyolo's group for a tensor: 0 for weights, 2 for biases, 1 for norms and the rest."""
-    leaf = tensor.name.rpartition('.')[2]
+    leaf = leaf_of(tensor.name)
     if leaf == 'bias':
         return _BIASES
     is_weight = leaf == 'weight' and '_NormBase' not in class_names(type(tensor.module))
@@ -27,7 +27,7 @@ def yolo_kind(tensor: TensorInfo) -> int:
 
 def is_known_to_mmyolo(tensor: TensorInfo) -> bool:
     """Would mmyolo's constructors train this tensor? They leave out all with other names."""
-    return tensor.name.rpartition('.')[2] in ('weight', 'bias', 'implicit')
+    return leaf_of(tensor.name) in ('weight', 'bias', 'implicit')
 
 
 class WeightsOnly(Rule):
@@ -43,7 +43,7 @@ class WeightsOnly(Rule):
             and all(effect.source.key != 'rules' for effect in context.effects[tensor])
         ]
         if unknown:
-            leaves = sorted({name.rpartition('.')[2] for name in unknown})
+            leaves = sorted(set(map(leaf_of, unknown)))
             context.warn(
                 f"mmyolo's constructors never train {some(unknown)}; this one does. Choose with "
                 f'rules=[dict(match={leaves}, freeze=True)], or the same with freeze=False.'
