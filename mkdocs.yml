@@ -37,6 +37,7 @@ nav:
   - Overview: README.md
   - Start:
       - docs/install.md
+      - docs/tutorial.md
       - docs/migrating.md
       - docs/other_trainers.md
   - Train:
