@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from .plan import Entry, Plan
 
 _MOST_ROWS = 12
+_UPDATE_BY_USE_MUON = {True: 'Muon    ', False: 'AdamW   ', None: ''}
 
 
 def counted(number: int, noun: str) -> str:
@@ -25,10 +26,11 @@ def _value(value: float | None) -> str:
 
 def _row(index: int, group: list[Entry]) -> str:
     first = group[0]
+    update = _UPDATE_BY_USE_MUON[first.options.get('use_muon')]
     name = f'[{first.group}] ' if first.group else ''
     return (
         f'{index:>5} {_value(first.lr):>10} {_value(first.weight_decay):>8} {len(group):>7,} '
-        f'{elements(group):>13,}  {name}{first.name}'
+        f'{elements(group):>13,}  {update}{name}{first.name}'
     )
 
 
@@ -48,11 +50,12 @@ def summarize(plan: Plan) -> str:
     if len(rows) > _MOST_ROWS:
         half = _MOST_ROWS // 2
         rows[half:-half] = [f'  ... {len(rows) - 2 * half} more; `mmoptim explain` shows them all']
+    last = 'update  first tensor' if 'use_muon' in groups[0][0].options else 'first tensor'
     return '\n'.join(
         [
             f'{counted(len(groups), "parameter group")}; {totals(plan)}',
             *(f'layer decay: {source}' for source in plan.layer_sources),
-            f'{"group":>5} {"lr":>10} {"decay":>8} {"tensors":>7} {"elements":>13}  first tensor',
+            f'{"group":>5} {"lr":>10} {"decay":>8} {"tensors":>7} {"elements":>13}  {last}',
             *rows,
         ]
     )

@@ -62,7 +62,7 @@ class OptimizerSpec:
 
     def check_options(self, options: Mapping[str, Any], owner: str) -> None:
         """An optimizer checks its arguments but not its groups, so try `options` as arguments."""
-        known = self.defaults.keys() - KERNEL_KEYS
+        known = self.defaults.keys() - KERNEL_KEYS - {'split', 'stacked'}  # these need real shapes
         options = {key: value for key, value in options.items() if key in known}
         if not options:
             return

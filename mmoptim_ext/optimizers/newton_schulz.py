@@ -13,25 +13,6 @@ from torch import Tensor
 from .scratch import Scratch
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315
-# On a CPU, smaller matrices gain from bfloat16 only in a long batch. The length of a batch may not
-# decide, since sharding changes it.
-_BFLOAT16_SIDE = 128
-
-
-def fastest_dtype(matrices: Tensor) -> torch.dtype:
-    """Return bfloat16 where the device multiplies these faster in it, and else their own dtype."""
-    if matrices.is_cuda:
-        is_fast = torch.cuda.get_device_capability(matrices.device) >= (8, 0)
-    else:
-        is_fast = matrices.is_cpu and min(matrices.shape[1:]) >= _BFLOAT16_SIDE and _has_bfloat16()
-    return torch.bfloat16 if is_fast and matrices.dtype is torch.float32 else matrices.dtype
-
-
-def _has_bfloat16() -> bool:
-    """Has the CPU arithmetic for it, which torch reaches through oneDNN? Older torch cannot say."""
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, 'get_capabilities') else {}
-    return bool(has_onednn and features.get('avx512_bf16'))
 
 
 def orthogonalize(
@@ -39,7 +20,7 @@ def orthogonalize(
 ) -> Tensor:
     """Take `steps` steps in `dtype` on a contiguous batch of matrices, which is overwritten.
 
-    The result lies in that batch or in `scratch`, which must have a block for any name.
+    The result is in the memory of that batch or of `scratch`, which must be a defaultdict.
 
     >>> from collections import defaultdict
     >>> batch = torch.diag(torch.tensor([30.0, 1.0]))[None]
@@ -47,8 +28,9 @@ def orthogonalize(
     tensor([[[0.6970, 0.0000],
              [0.0000, 1.1288]]])
     """
-    (_, rows, columns), like = matrices.shape, (matrices.shape, dtype, matrices.device)
-    # Row by row, as one long float32 sum is both slower and less exact.
+    _, rows, columns = matrices.shape
+    like = matrices.shape, dtype, matrices.device
+    # The norm is taken row by row, as one long float32 sum is both slower and less exact.
     norms = matrices.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
     x = matrices.div_(norms.clamp_(min=1e-7))
     if x.dtype is not dtype:
@@ -68,10 +50,11 @@ def orthogonalize(
                 product, work = work, product
             z.set_polynomial(gram)
         q = z.whole(scratch['right'])
-        if run > 1:  # in full: mirroring this product costs a digit where the rank is low
+        if run > 1:  # using this product's symmetry would cost a digit where the rank is low
             out, _ = scratch['last'].take(q.shape, dtype, q.device)
             q = torch.bmm(product.whole(scratch['left']), q, out=out)
-        x, spare = torch.bmm(*((q.mT, x) if is_wide else (x, q)), out=spare), x
+        left, right = (q.mT, x) if is_wide else (x, q)
+        x, spare = torch.bmm(left, right, out=spare), x
     return x if x.dtype is matrices.dtype else matrices.copy_(x)
 
 
@@ -137,10 +120,9 @@ class _Symmetric:
         """Become aI + bR + cR^2."""
         self.memory.copy_(gram.memory)
         self.set_product(gram, gram, keep=_B, factor=_C)
-        # Added as a number, a would first be rounded to bfloat16, which doubles the final error.
-        a = self.memory.new_full(
-            (1,), _A, dtype=torch.promote_types(gram.memory.dtype, torch.float32)
-        )
+        # A Python number would first be rounded to bfloat16, which doubles the final error.
+        dtype = torch.promote_types(self.memory.dtype, torch.float32)
+        a = self.memory.new_full((1,), _A, dtype=dtype)
         for i in range(self.n):
             self.lower[i, i].diagonal(dim1=1, dim2=2).add_(a)
 

@@ -71,7 +71,8 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         self.local: Any = None
         super().__init__(params, {})
         spec = OptimizerSpec({'type': optimizer_type, **kwargs})
-        if self.world_size > 1 and couples_tensors(spec, self._params()[0].device):
+        needs_trial = self.world_size > 1 and vars(spec.cls).get('couples_tensors', True)
+        if needs_trial and couples_tensors(spec, self._params()[0].device):
             raise ConfigError(
                 f'{spec.cls.__name__} computes a statistic over all tensors, and under ZeRO each '
                 'rank would compute it over its own share. Use it without ZeroShardedOptimizer, or '

@@ -6,7 +6,7 @@ import pytest
 from mmengine import Config
 
 from benchmarks.shipped_configs import build_model, config_folder, in_scope
-from mmoptim_ext import param_groups
+from mmoptim_ext import GroupedOptimWrapperConstructor, param_groups
 
 timm = pytest.importorskip('timm')
 for package in ('mmdet', 'mmseg'):
@@ -34,6 +34,15 @@ def assert_adamw_matrices(model, patterns):
 )
 def test_timm(name, patterns):
     assert_adamw_matrices(timm.create_model(name, pretrained=False), patterns)
+
+
+@pytest.mark.parametrize('name', ['vit_tiny_patch16_224', 'swin_tiny_patch4_window7_224'])
+def test_timms_fused_attention_is_split_in_thirds(name):
+    model = timm.create_model(name, pretrained=False)
+    cfg = dict(optimizer=dict(type='FastMuon', split_fused=True))
+    entries = GroupedOptimWrapperConstructor(cfg).plan(model).entries
+    found = {entry.name: entry.options['split'] for entry in entries if 'split' in entry.options}
+    assert found == dict.fromkeys(fnmatch.filter(model.state_dict(), '*.qkv.weight'), 3) != {}
 
 
 CONFIGS = {

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -97,25 +98,66 @@ def test_matrices_that_are_multiplied_in_blocks_follow_the_formulas(shape):
     assert error(first_update(grad, ns_dtype='float32'), by_the_formulas(0 * grad, [grad])) < 2e-5
 
 
-@pytest.mark.parametrize(
-    ('has_bfloat16', 'shape', 'dtype', 'chosen'),
-    [
-        (True, (128, 200), torch.float32, 'bfloat16'),
-        (True, (127, 200), torch.float32, 'float32'),
-        (False, (128, 200), torch.float32, 'float32'),
-        (True, (128, 200), torch.float64, None),
-    ],
-)
-def test_bfloat16_is_chosen_where_the_cpu_is_faster_in_it(
-    has_bfloat16, shape, dtype, chosen, monkeypatch
-):
-    features = dict(avx512_bf16=has_bfloat16)
-    monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: features, raising=False)
-    grad = torch.randn(shape, dtype=dtype)
-    if chosen:
-        assert torch.equal(first_update(grad), first_update(grad, ns_dtype=chosen))
-    else:
-        assert error(first_update(grad), by_the_formulas(0 * grad, [grad])) < 1e-10
+def by_pieces(weight, grads, split=1, stacked=False, transposed=False, **options):
+    """Apply the formulas to each matrix in a weight, as if it were a weight of its own."""
+    if stacked:
+        experts = zip(weight, grads.transpose(0, 1))
+        return torch.stack([by_pieces(*e, split, False, transposed, **options) for e in experts])
+    if transposed:
+        flipped = by_pieces(weight.transpose(0, 1), grads.transpose(1, 2), split, **options)
+        return flipped.transpose(0, 1)
+    sizes = [len(weight) // split] * split if isinstance(split, int) else split
+    pieces = zip(weight.split(sizes), grads.split(sizes, 1))
+    return torch.cat([by_the_formulas(w.contiguous(), g, **options) for w, g in pieces])
+
+
+@pytest.mark.parametrize('case', range(8))
+@pytest.mark.parametrize(('dtype', 'limit'), [(torch.float32, 2e-4), (torch.float64, 1e-10)])
+def test_split_and_stacked_weights_equal_separate_matrices(case, dtype, limit, monkeypatch):
+    monkeypatch.setattr(muon, '_BATCH', 100)  # so that one weight's pieces span several batches
+    draw, starts, options = random.Random(case), [], []
+    for _ in range(8):
+        own = dict(
+            split=draw.choice([1, 2, 3, [8, 2, 2], (4, 8), [1, 11]]),
+            stacked=draw.random() < 0.5,
+            transposed=draw.random() < 0.5,
+            scale=draw.choice(['adamw', 'original', 'spectral']),
+            lr=draw.choice([0.1, 0.02]),
+        )
+        shape = [4, 12] if own['transposed'] else [12, 4]
+        shape = [3] * own['stacked'] + shape + draw.choice([[], [], [2, 2]])
+        starts.append(0.01 * torch.randn(shape, dtype=dtype))
+        options.append(own)
+    weights = [nn.Parameter(start.clone()) for start in starts]
+    grads = [torch.randn(3, *weight.shape) for weight in weights]
+    run(FastMuon([dict(params=[w], **own) for w, own in zip(weights, options)]), weights, grads)
+    for weight, start, grad, own in zip(weights, starts, grads, options):
+        assert error(weight, by_pieces(start, grad, **own)) < limit
+
+
+def test_pieces_share_a_batch_with_whole_matrices_of_their_shape():
+    layouts = {(12, 4): dict(split=3), (5, 4, 4): dict(stacked=True), (4, 4): {}}
+    weights = [nn.Parameter(torch.zeros(shape)) for shape in layouts]
+    optimizer = FastMuon([dict(params=[w], **own) for w, own in zip(weights, layouts.values())])
+    with mock.patch.object(muon, 'orthogonalize', wraps=muon.orthogonalize) as spy:
+        run(optimizer, weights, [torch.randn(1, *shape) for shape in layouts])
+    assert [call.args[0].shape for call in spy.call_args_list] == [(9, 4, 4)]
+
+
+def test_a_step_makes_no_tensor_from_python_numbers():
+    """On a GPU, each would be a copy from the host that waits for the device."""
+    called = set()
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    weight = nn.Parameter(torch.zeros(12, 4))
+    optimizer, weight.grad = FastMuon([weight], split=3), torch.randn(12, 4)
+    with Watch():
+        optimizer.step()
+    assert 'bmm' in called and not called & {'tensor', 'new_tensor', 'as_tensor', 'item', 'tolist'}
 
 
 @pytest.mark.parametrize('ns_dtype', ['float32', 'bfloat16'])
@@ -310,6 +352,13 @@ def test_scratch_memory_is_bounded_whatever_the_depth(shape, monkeypatch):
         dict(scale=0.2),
         dict(use_muon='yes'),
         dict(ns_dtype='float16'),
+        dict(split=0),
+        dict(split=3),
+        dict(split=[1, 2]),
+        dict(split=[]),
+        dict(split='qkv'),
+        dict(stacked=True),
+        dict(split_fused='yes'),
     ],
     ids=str,
 )

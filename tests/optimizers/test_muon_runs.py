@@ -2,9 +2,10 @@
 
 import copy
 
+import pytest
 import torch
 from test_muon import by_the_formulas, error
-from toy_runs import ToyNet, assert_same_weights, build, loader, optim, train, update
+from toy_runs import ToyNet, assert_same_weights, build, loader, log_of, optim, train, update
 
 MUON = dict(type='FastMuon', lr=0.01, weight_decay=0.1)
 SCHEDULES = [
@@ -44,7 +45,10 @@ def test_accumulation_equals_a_larger_batch(tmp_path):
 
 def test_a_run_with_everything_learns_and_resumes_exactly(tmp_path):
     wrapper = dict(type='AutocastOptimWrapper', dtype='bfloat16', clip_grad=dict(max_norm=1.0))
-    rules = [dict(match='blocks.0', freeze_until=15)]
+    rules = [
+        dict(match='blocks.0', freeze_until=15),
+        dict(match='blocks.1', options=dict(split=[4, 2])),
+    ]
     settings = dict(
         model=dict(type='ToyNet', dropout=0.1),
         optim_wrapper=optim('LayerDecay', MUON | dict(lr=0.05), wrapper, rules=rules),
@@ -56,6 +60,15 @@ def test_a_run_with_everything_learns_and_resumes_exactly(tmp_path):
     )
     batch = torch.utils.data.default_collate(list(whole.train_dataloader.dataset))
     assert whole.model.eval()(**batch)['loss'] < 0.5 * ToyNet()(**batch)['loss']
+
+
+@pytest.mark.parametrize('is_scheduled', [False, True])
+def test_a_momentum_schedule_that_misses_adamw_is_warned_of_once(is_scheduled, tmp_path):
+    schedule = dict(type='CosineAnnealingMomentum', eta_min=0.8) if is_scheduled else None
+    runner = train(tmp_path, optim_wrapper=optim(optimizer=MUON), param_scheduler=schedule)
+    assert log_of(runner).count("AdamW's `betas[0]` stays constant") == is_scheduled
+    groups = runner.optim_wrapper.optimizer.param_groups
+    assert all(g['betas'][0] == 0.9 and (g['momentum'] < 0.9) == is_scheduled for g in groups)
 
 
 def test_a_held_matrix_neither_moves_nor_gathers_momentum():

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from torch import nn
-from toy_runs import ToyNet, build, optim, write_config
+from toy_runs import Messages, ToyNet, build, optim, write_config
 
 from mmoptim_ext import ConfigError, FastMuon, GroupedOptimWrapperConstructor, param_groups
 from mmoptim_ext.cli import main
@@ -146,6 +146,98 @@ def test_lora_adapters_are_hidden_though_they_are_the_first_and_last_to_train():
             lora_B=nn.ModuleDict(dict(default=nn.Linear(4, 4096, bias=False))),
         )
     assert adamw_matrices(model) == set()
+
+
+def test_an_adapters_rank_does_not_turn_an_input_layer_into_a_hidden_one():
+    body = from_transformers('LlamaModel', num_hidden_layers=2)
+    model = parts(body=body, sampler=linears(16, 48, 48, 5))
+    before = adamw_matrices(model)
+    for block in body.layers:
+        adapter = dict(lora_A=nn.Linear(4096, 8), lora_B=nn.Linear(8, 4096))
+        block.self_attn.q_proj = parts(base_layer=block.self_attn.q_proj, **adapter)
+    assert adamw_matrices(model) == before == {'body.embed_tokens', 'sampler.0', 'sampler.2'}
+
+
+def pieces_of(model, *rules, split_fused=True):
+    """Return the layout of each weight that is cut, by the last two parts of its name."""
+    optimizer = build(model, 'Grouped', MUON | dict(split_fused=split_fused), rules=rules).optimizer
+    return {
+        '.'.join(name.removesuffix('.weight').split('.')[-2:]): (group['split'], group['stacked'])
+        for group in optimizer.param_groups
+        for name in group['param_names']
+        if group['split'] != 1 or group['stacked']
+    }
+
+
+THIRDS, HALVES, STACK = (3, False), (2, False), (1, True)
+GROUPED = dict(hidden_size=64, num_attention_heads=8, num_key_value_heads=2)
+JETMOE_STACKS = 'mlp.input_linear mlp.output_linear experts.input_linear experts.output_linear'
+
+
+@pytest.mark.parametrize(
+    ('name', 'options', 'expected'),
+    [
+        ('GPT2LMHeadModel', {}, {'attn.c_attn': THIRDS}),
+        (
+            'GPT2LMHeadModel',
+            dict(add_cross_attention=True),
+            {'attn.c_attn': THIRDS, 'crossattention.c_attn': HALVES},
+        ),
+        ('Phi3ForCausalLM', GROUPED, {'self_attn.qkv_proj': ((64, 16, 16), False)}),
+        (  # three times as many outputs as inputs, but not in thirds
+            'Phi3ForCausalLM',
+            GROUPED | dict(head_dim=16),
+            {'self_attn.qkv_proj': ((128, 32, 32), False)},
+        ),
+        ('GPTNeoXForCausalLM', {}, {}),  # its heads are interleaved
+        ('MixtralForCausalLM', {}, {}),  # its experts take AdamW
+        (
+            'JetMoeForCausalLM',
+            {},
+            dict.fromkeys(JETMOE_STACKS.split(), STACK) | {'self_attention.kv_proj': HALVES},
+        ),
+    ],
+)
+def test_the_pieces_of_transformers_models(name, options, expected):
+    model = from_transformers(name, num_hidden_layers=2, **options)
+    assert pieces_of(model) == expected
+    stacks = {name: layout for name, layout in expected.items() if layout == STACK}
+    assert pieces_of(model, split_fused=False) == stacks
+
+
+def test_mixtrals_experts_take_adamw_and_are_stacked_once_a_rule_gives_them_muon():
+    model = from_transformers('MixtralForCausalLM', num_hidden_layers=2)
+    experts = {name for name, param in model.named_parameters() if param.ndim == 3}
+    if not experts:
+        pytest.skip('this transformers has a module for each expert')
+    assert experts <= adamw_matrices(model)
+    found = pieces_of(model, dict(match='experts', options=dict(use_muon=True)))
+    assert found == {'experts.gate_up_proj': STACK, 'experts.down_proj': STACK}
+
+
+def test_torchs_attention_is_split_and_a_rule_has_the_last_word():
+    assert pieces_of(encoder(2)) == {'self_attn.in_proj_weight': THIRDS}
+    assert pieces_of(encoder(2), dict(match='in_proj_weight', options=dict(split=1))) == {}
+    found = pieces_of(encoder(2), dict(match='in_proj_weight', options=dict(split=[16, 8])))
+    assert found == {'self_attn.in_proj_weight': ((16, 8), False)}
+    with pytest.raises(ConfigError, match=r'in_proj_weight has shape \(24, 8\), but split=5'):
+        pieces_of(encoder(2), dict(match='in_proj_weight', options=dict(split=5)))
+
+
+def test_other_weights_of_three_dimensions_are_no_stacks_and_an_idle_split_fused_is_said():
+    model = nn.Sequential(
+        nn.Conv1d(3, 8, 3), nn.Conv1d(8, 8, 3), nn.ConvTranspose1d(8, 8, 3), nn.Bilinear(8, 8, 8)
+    )
+    with Messages() as messages:
+        assert pieces_of(model, dict(min_ndim=3, options=dict(use_muon=True))) == {}
+    assert 'split_fused=True has split nothing' in messages.text
+
+
+def test_the_table_at_the_start_shows_which_groups_take_muon():
+    with Messages() as messages:
+        build(None, 'MAR', MUON)
+    rows = [line.split()[-2:] for line in messages.text.splitlines()[-3:]]
+    assert rows == [['AdamW', 'embed.bias'], ['AdamW', 'embed.weight'], ['Muon', 'blocks.0.weight']]
 
 
 @pytest.mark.parametrize('constructor', ['Grouped', 'MAR', 'LayerDecay', 'DCN', 'CLIP'])

@@ -26,11 +26,12 @@ class HiddenMatrices(Rule):
     """Sets `use_muon` for every tensor: True for the weights of hidden layers."""
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        layers = _layers(context)
-        ends = {layer.tensor: 'an input layer' for layer in _inputs(layers)}
-        # A decoder's output has the width of the data, so the input layers must not count.
-        inner = [layer for layer in layers if layer.tensor not in ends and layer.takes]
-        ends |= {layer.tensor: 'an output layer' for layer in _outputs(inner)}
+        layers = list_layers(context)
+        # An adapter's rank must not count as a width of the model, so the model's own layers are
+        # judged without the adapters.
+        own = [layer for layer in layers if not _is_adapter(layer.tensor)]
+        ends = {tensor: reason for tensor, reason in _ends(layers).items() if _is_adapter(tensor)}
+        ends |= _ends(own)
         for tensor in context.tensors:
             reason = _why_not_a_layers_matrix(tensor) or ends.get(tensor)
             options = {'use_muon': reason is None}
@@ -44,7 +45,7 @@ def _why_not_a_layers_matrix(tensor: TensorInfo) -> str | None:
         return 'a flat tensor'
     if _is_embedding(tensor):
         return 'an embedding' if len(tensor.names) == 1 else 'an embedding, or tied to one'
-    if not _is_weight(tensor):
+    if not is_weight(tensor):
         return 'a token or a table, not the weight of a layer'
     if tensor.shape[1] == 1 and getattr(tensor.module, 'groups', 1) != 1:
         return 'a depthwise kernel'
@@ -55,8 +56,12 @@ def _is_embedding(tensor: TensorInfo) -> bool:
     return any(isinstance(chain[-1], nn.Embedding | nn.EmbeddingBag) for chain in tensor.owners)
 
 
-def _is_weight(tensor: TensorInfo) -> bool:
-    """Layers of all makes call it so: `weight`, `in_proj_weight`, `weight_hh_l0`, `lora_A`."""
+def _is_adapter(tensor: TensorInfo) -> bool:
+    return 'lora' in words(tensor.name)
+
+
+def is_weight(tensor: TensorInfo) -> bool:
+    """Is it named like a layer's weight: `weight`, `in_proj_weight`, `weight_hh_l0`, `lora_A`?"""
     name_words = words(tensor.name.rpartition('.')[2])
     is_norm = 'Norm' in type(tensor.module).__name__
     return bool(name_words & {'weight', 'lora'}) and not (name_words & STEM_WORDS or is_norm)
@@ -68,7 +73,7 @@ def _is_transposed(module: nn.Module) -> bool:
 
 
 @dataclass(eq=False)
-class _Layer:
+class Layer:
     """A weight, with the widths that it takes and gives, and the repeated block that it is in."""
 
     tensor: TensorInfo
@@ -77,14 +82,14 @@ class _Layer:
     block: Node | None
 
 
-def _layers(context: Context) -> list[_Layer]:
+def list_layers(context: Context) -> list[Layer]:
     """List layers and embeddings, frozen ones too, in the order of registration."""
     root = Node(context.model, {name: t.shape for t in context.tensors for name in t.names})
     blocks = [block for trunk in find_trunks(root) for block in trunk.blocks if block.weights > 1]
     block_of = {name: block for block in blocks for name in block.names}
     layers = []
     for tensor in context.tensors:
-        if tensor.ndim > 1 and _is_weight(tensor):
+        if tensor.ndim > 1 and is_weight(tensor):
             groups = getattr(tensor.module, 'groups', 1) if tensor.ndim > 2 else 1
             gives, takes = tensor.shape[0], tensor.shape[1] * groups
             if _is_embedding(tensor):
@@ -93,17 +98,25 @@ def _layers(context: Context) -> list[_Layer]:
                 gives, takes = takes, gives
             elif isinstance(tensor.module, nn.RNNBase | nn.RNNCellBase):  # the rows hold all gates
                 gives = tensor.module.hidden_size
-            layers.append(_Layer(tensor, takes, gives, block_of.get(tensor.name)))
+            layers.append(Layer(tensor, takes, gives, block_of.get(tensor.name)))
     return layers
 
 
-def _fits_block(layer: _Layer, layers: list[_Layer], width: int) -> bool:
+def _ends(layers: list[Layer]) -> dict[TensorInfo, str]:
+    """Return the input and output layers, each with the words that `explain` shows."""
+    ends = {layer.tensor: 'an input layer' for layer in _inputs(layers)}
+    # A decoder's output has the width of the data, so the input layers must not count.
+    inner = [layer for layer in layers if layer.tensor not in ends and layer.takes]
+    return ends | {layer.tensor: 'an output layer' for layer in _outputs(inner)}
+
+
+def _fits_block(layer: Layer, layers: list[Layer], width: int) -> bool:
     """Is it in a block that both takes and gives `width`, as a residual block does?"""
     mates = [other for other in layers if layer.block and other.block is layer.block]
     return any(m.takes == width for m in mates) and any(m.gives == width for m in mates)
 
 
-def _inputs(layers: list[_Layer]) -> Iterator[_Layer]:
+def _inputs(layers: list[Layer]) -> Iterator[Layer]:
     """Yield the layers that take a width which no earlier layer gives."""
     given: set[int] = set()
     for layer in layers:
@@ -118,7 +131,7 @@ def _inputs(layers: list[_Layer]) -> Iterator[_Layer]:
         given.add(layer.gives)
 
 
-def _outputs(layers: list[_Layer]) -> list[_Layer]:
+def _outputs(layers: list[Layer]) -> list[Layer]:
     """Return the layers that give a width which no other takes, those named so, and the last."""
     if not layers:
         return []
