@@ -13,6 +13,7 @@ theme:
   name: material
   font: false  # its fonts would come from another host
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -28,6 +29,7 @@ plugins:
             docstring_section_style: list
             extensions: [scripts/fence_doctests.py]
             filters: ["!^_"]
+            line_length: 100
             merge_init_into_class: true
             separate_signature: true
             show_root_toc_entry: false
