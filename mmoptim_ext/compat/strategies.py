@@ -6,6 +6,7 @@ its optimizer.
 
 from mmengine import _strategy
 from mmengine._strategy import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from mmengine._strategy.colossalai import ColossalAIOptimWrapper
 from mmengine._strategy.deepspeed import DeepSpeedOptimWrapper, MMDeepSpeedEngineWrapper
 from mmengine.runner.checkpoint import _load_checkpoint_to_model as load_into_model
 
@@ -13,6 +14,7 @@ from mmengine.runner.checkpoint import _load_checkpoint_to_model as load_into_mo
 FSDPStrategy = getattr(_strategy, 'FSDPStrategy', DDPStrategy)
 
 __all__ = [
+    'ColossalAIOptimWrapper',
     'DDPStrategy',
     'DeepSpeedOptimWrapper',
     'DeepSpeedStrategy',

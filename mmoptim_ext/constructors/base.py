@@ -19,12 +19,13 @@ from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, shard_groups, unwrap, walk
 from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
+from ..optimizers.traits import StockEngine
 from ..registry import lookup, register
 from ..resume.by_name import StateByName
 from ..resume.group_values import GroupValues
 from ..runtime.clipping import Clipping
 from ..runtime.controller import Controller
-from ..runtime.engines import StockEngine
+from ..runtime.engines import STOCK_WRAPPERS
 from ..runtime.freezing import Freezing
 from ..runtime.guard import Guard, guard_settings
 from ..runtime.kernel import speed_up
@@ -229,8 +230,8 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         clipping = controller.add(Clipping(whole))
         if guarding is not None and (guard := Guard(model, plan, clipping, **guarding)).has_work():
             controller.add(guard)
-        if type(wrapper).__name__ in StockEngine.WRAPPERS:
-            controller.add(StockEngine())
+        if isinstance(wrapper, tuple(STOCK_WRAPPERS)):
+            controller.add(StockEngine(self.optimizer_cfg))
         # Last, so that a mistake in the config leaves the model as it was.
         controller.add(Freezing(whole, plan))
         if is_main_process():

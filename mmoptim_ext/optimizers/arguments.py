@@ -51,7 +51,8 @@ class OptimizerSpec:
         #: None where the signature cannot tell.
         self.option_names = None if is_open else frozenset(self.defaults)
         self.stepper = inner or self.cls  # the class that makes the updates
-        for key in self.arguments.keys() - self.defaults.keys() if not is_open else ():
+        if not is_open and (stray := self.arguments.keys() - self.defaults.keys()):
+            key = stray.pop()
             hint = (
                 "If it is left over from a base config's optimizer, add _delete_=True to this one."
             )
@@ -61,25 +62,27 @@ class OptimizerSpec:
             raise ConfigError(f'{error} {hint}')
 
     def check_options(self, options: Mapping[str, Any], owner: str) -> None:
-        """An optimizer checks its arguments but not its groups, so try `options` as arguments."""
+        """Check a group's `options` by passing them as arguments, which an optimizer does check."""
         known = self.defaults.keys() - KERNEL_KEYS - {'split', 'stacked'}  # these need real shapes
         options = {key: value for key, value in options.items() if key in known}
         if not options:
             return
         takes = signature_defaults(self.stepper)[0].keys() - KERNEL_KEYS
         usual = {key: value for key, value in self.arguments.items() if key in takes}
-        # Either trial may pass: `nesterov` needs the config's momentum, and `momentum=0` in one
-        # group is sound though the config has `nesterov`.
+        # It is enough that one trial passes. `nesterov=True` needs the config's momentum, while
+        # `momentum=0` in one group is valid even if the config has `nesterov=True`.
         alone = {key: usual[key] for key in usual.keys() & {'lr'}} | options
         error = self._refusal(alone) and self._refusal(usual | options)
         if error and not self._refusal(usual):
             raise ConfigError(f'{self.stepper.__name__} refuses the options of {owner}: {error}')
 
-    def _refusal(self, arguments: dict[str, Any]) -> str | None:
+    def _refusal(self, arguments: dict[str, Any], in_group: bool = False) -> str | None:
+        """Build the class on one small matrix, and return its error if it raises one."""
+        params = [torch.nn.Parameter(torch.zeros(2, 2))]
         if isinstance(betas := arguments.get('betas'), list | tuple):  # a group may hold (0, 0.9)
             arguments = arguments | {'betas': tuple(float(b) if b == 0 else b for b in betas)}
         try:
-            self.stepper([torch.nn.Parameter(torch.zeros(2, 2))], **arguments)
+            self.stepper([{'params': params}] if in_group else params, **arguments)
         except Exception as error:  # optimizers raise all kinds
             return f'{type(error).__name__}: {error}'
         return None
@@ -96,17 +99,25 @@ class OptimizerSpec:
                 "type='FastMuon' gives Muon to the hidden matrices and AdamW to the rest."
             )
         first_argument = next(iter(inspect.signature(self.cls).parameters))
-        return OPTIMIZERS.build(
-            {'type': self.cls, **self.arguments, **overrides, first_argument: groups}
-        )
+        arguments = self.arguments | overrides
+        try:
+            return OPTIMIZERS.build({'type': self.cls, **arguments, first_argument: groups})
+        except Exception as error:
+            if self._refusal(arguments, in_group=True) and not self._refusal(arguments):
+                raise ConfigError(
+                    f'{self.cls.__name__} takes tensors but not groups, so no rule can reach it. '
+                    "Use constructor='DefaultOptimWrapperConstructor' with no paramwise_cfg, or "
+                    'let the class accept a list of groups.'
+                ) from error
+            raise
 
 
 def check_clipping(wrapper: BaseOptimWrapper) -> None:
-    """MMEngine would find a mistake in `clip_grad` at the first update, or never."""
+    """Check `clip_grad` now. MMEngine would find a mistake at the first update, or never."""
     if getattr(wrapper, 'clip_grad_kwargs', None) and hasattr(wrapper, 'clip_func'):
         names, is_open = signature_defaults(wrapper.clip_func)
-        for key in wrapper.clip_grad_kwargs.keys() - names.keys() if not is_open else ():
-            raise unknown('clip_grad key', key, names)
+        if not is_open and (stray := wrapper.clip_grad_kwargs.keys() - names.keys()):
+            raise unknown('clip_grad key', stray.pop(), names)
         for key in ('max_norm', 'clip_value'):
             if (limit := wrapper.clip_grad_kwargs.get(key, math.inf)) != math.inf:
                 wrapper.clip_grad_kwargs[key] = number(f'clip_grad.{key}', limit, positive=True)

@@ -25,7 +25,7 @@ def gather_on_first(own: Any) -> list:
 
     outlines = gather_object(apply_to(own, torch.is_tensor, outline) if dist.get_rank() else None)
     for tensor in waiting:
-        dist.send(_in_memory_order(tensor).contiguous().to(get_comm_device()), 0)
+        _transfer(dist.isend, _in_memory_order(tensor).contiguous().to(get_comm_device()), 0)
     if outlines is None:
         return []
     shares = [apply_to(own, torch.is_tensor, Tensor.cpu)]
@@ -38,8 +38,14 @@ def _receive(outline: Tensor, rank: int) -> Tensor:
     if not outline.is_meta:
         return outline
     tensor = torch.empty_like(outline, device=get_comm_device())
-    dist.recv(_in_memory_order(tensor), rank)
+    _transfer(dist.irecv, _in_memory_order(tensor), rank)
     return tensor.cpu()
+
+
+def _transfer(operation: Any, tensor: Tensor, peer: int) -> None:
+    """Outside a batch, NCCL would open a communicator for each peer, with buffers on the device."""
+    for request in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]):
+        request.wait()
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

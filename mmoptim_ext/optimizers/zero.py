@@ -22,8 +22,8 @@ from ..runtime.controller import Controller
 from ..runtime.kernel import speed_up
 from ..runtime.modes import Modes, has_modes
 from .arguments import OptimizerSpec
-from .coupling import couples_tensors
 from .gathering import gather_on_first
+from .traits import couples_tensors
 
 _BUCKET_BYTES = 32 << 20
 

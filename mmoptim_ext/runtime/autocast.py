@@ -14,6 +14,7 @@ from mmengine.registry import OPTIM_WRAPPERS
 from ..checks import ConfigError, flag, number, read_numbers, unknown
 from ..compat.fsdp import is_flat_view
 from ..compat.wrappers import SCALER_PROGRESS
+from ..grouping.groups import params_of
 from ..logs import warn
 from ..registry import register
 
@@ -36,7 +37,7 @@ class AutocastOptimWrapper(OptimWrapper):
         **kwargs: `optimizer`, `accumulative_counts` and `clip_grad`, as for `OptimWrapper`.
     """
 
-    #: The scaler is left out unasked, so `skip_bad_updates` has to skip what it would have.
+    #: True if we disabled GradScaler for bfloat16 weights. Guard must then skip non-finite updates.
     wants_guard = False
 
     def __init__(
@@ -48,10 +49,11 @@ class AutocastOptimWrapper(OptimWrapper):
     ) -> None:
         super().__init__(**kwargs)
         self.use_fsdp = flag('use_fsdp', use_fsdp) or any(map(is_flat_view, self._params()))
-        self._first = next(self._params(), None)  # compiled code that read the groups would see lr
+        # Kept apart, as compiled code that read the groups would compile again for each new lr.
+        self._first = next(iter(self._params()), None)
         dtypes = {param.dtype for param in self._params()}
         default = torch.bfloat16 if torch.bfloat16 in dtypes else None
-        self.cast_dtype = _read_dtype(dtype) or default
+        self.cast_dtype = read_dtype('dtype', dtype) or default
         self._casts = _can_autocast(self._device_type(), self.cast_dtype)
 
         arguments, self._static_scale = _read_loss_scale(loss_scale)
@@ -71,8 +73,8 @@ class AutocastOptimWrapper(OptimWrapper):
                 'again when unscaled. Keep the weights in float32, or set loss_scale=None.'
             )
 
-    def _params(self) -> Iterator[torch.Tensor]:
-        return (param for group in self.optimizer.param_groups for param in group['params'])
+    def _params(self) -> list[torch.Tensor]:
+        return params_of(self.optimizer.param_groups)
 
     def _device_type(self) -> str:
         param = self._first
@@ -114,17 +116,17 @@ class AutocastOptimWrapper(OptimWrapper):
         saved = state_dict.pop('loss_scaler', None)
         super().load_state_dict(state_dict)
         if saved and self._static_scale is None and self.loss_scaler.is_enabled():
-            # The scale is progress. How it grows and shrinks is a setting, so the config's holds.
+            # The scale comes from the checkpoint. How it grows and shrinks comes from the config.
             progress = {key: saved[key] for key in SCALER_PROGRESS}
             self.loss_scaler.load_state_dict(self.loss_scaler.state_dict() | progress)
 
 
-def _read_dtype(dtype: Any) -> torch.dtype | None:
+def read_dtype(key: str, dtype: Any) -> torch.dtype | None:
     if dtype is None:
         return None
     name = str(dtype).removeprefix('torch.')
     if name not in _DTYPES:
-        raise unknown('dtype', dtype, _DTYPES)
+        raise unknown(key, dtype, _DTYPES)
     return _DTYPES[name]
 
 
@@ -173,8 +175,8 @@ def _build_scaler(device_type: str, arguments: dict[str, Any], sharded: bool) ->
 
         scaler_type = ShardedGradScaler
     accepted = inspect.signature(scaler_type).parameters
-    for key in arguments.keys() - accepted.keys():
-        raise unknown('loss_scale key', key, accepted)
+    if stray := arguments.keys() - accepted.keys():
+        raise unknown('loss_scale key', stray.pop(), accepted)
     if 'device' in accepted:
         arguments = {'device': device_type} | arguments
     elif device_type != 'cuda' and arguments.get('enabled', True):

@@ -21,6 +21,7 @@ from ..compat.strategies import (
 )
 from ..grouping.tensors import list_tensors
 from ..optimizers.arguments import OptimizerSpec
+from ..optimizers.traits import require_elementwise
 from ..registry import lookup, register
 from ..runtime.controller import Controller
 from .base import ShardingStrategy
@@ -83,6 +84,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         if cfg.get('skip_bad_updates') and not cfg.get('clip_grad'):
             cfg['clip_grad'] = dict(max_norm=math.inf)  # this has the norm taken
         wrapper = super().build_optim_wrapper(cfg, model)
+        require_elementwise(wrapper.optimizer, cfg['optimizer'], 'DeepSpeed')
         self._add_clipping(wrapper, model).clip_across_ranks(wrapper.gradient_norm)
         self._step = EngineStep(OptimizerSpec(cfg['optimizer']))
         Controller.of(wrapper).add(self._step)

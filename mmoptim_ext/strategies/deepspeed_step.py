@@ -17,7 +17,6 @@ from ..checks import ConfigError, some
 from ..compat import deepspeed
 from ..grouping.groups import KERNEL_KEYS, NAME_KEYS
 from ..optimizers.arguments import OptimizerSpec
-from ..runtime.engines import require_elementwise
 from .whole_state import FlatPiece, WholeState
 
 
@@ -25,6 +24,7 @@ class DeepSpeedEngineOptimWrapper(OptimWrapper):
     """Accumulates and clips as `OptimWrapper` does, by means of DeepSpeed's engine."""
 
     engine: Any
+    engine_name = 'DeepSpeed'
 
     @property
     def loss_scaler(self) -> SimpleNamespace:
@@ -76,7 +76,6 @@ class EngineStep(WholeState):
 
     def on_attach(self) -> None:
         optimizer = self.controller.optimizer
-        require_elementwise(optimizer, 'DeepSpeed')
         optimizer.state.clear()  # Adagrad starts with some
         if fused := self.controller.parts.get('kernel'):
             self.controller.remove(fused)

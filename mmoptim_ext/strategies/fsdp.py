@@ -1,5 +1,6 @@
 """torch's two kinds of fully sharded data parallelism."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -15,15 +16,17 @@ from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import STRATEGIES
 from torch import Tensor, nn
 
-from ..checks import ConfigError, some, unknown
+from ..checks import ConfigError, flag, some, unknown
 from ..compat.fsdp import is_sharded
+from ..compat.modules import NO_DECAY_FLAG
 from ..compat.runners import replaced
 from ..compat.strategies import FSDPStrategy
 from ..grouping.tensors import list_tensors, shard_groups
 from ..logs import warn
+from ..optimizers.traits import require_elementwise
 from ..registry import register
+from ..runtime.autocast import read_dtype
 from ..runtime.controller import Controller
-from ..runtime.engines import require_elementwise
 from ..runtime.wrappers import named_wrappers
 from .base import ShardingStrategy
 from .whole_state import FlatPiece, MeshPiece, WholeState
@@ -40,8 +43,8 @@ class _FullySharded(ShardingStrategy):
         """Return the modules to gather one at a time, inner ones first."""
         _, *modules = model.modules()
         classes = {type(module).__name__ for module in modules}
-        for name in set(self.units) - classes:
-            raise unknown('class in strategy.units:', name, classes)
+        if missing := set(self.units) - classes:
+            raise unknown('class in strategy.units:', missing.pop(), classes)
         return [module for module in reversed(modules) if type(module).__name__ in self.units]
 
     def _load_weights(self, weights: dict, strict: bool) -> Any:
@@ -100,10 +103,11 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
             raise ConfigError("MMEngine's FSDP wrapper steps one optimizer. Use FSDP2Strategy.")
         # MMEngine's default would take each flattened weight for a vector.
         optim_wrapper = {'constructor': 'GroupedOptimWrapperConstructor', **optim_wrapper}
-        wrapper, groups = super().build_optim_wrapper(optim_wrapper, model), shard_groups(model)
+        wrapper = super().build_optim_wrapper(optim_wrapper, model)
+        if groups := shard_groups(model):
+            require_elementwise(wrapper.optimizer, optim_wrapper['optimizer'], 'FSDP1')
         pieces: dict[Tensor, FlatPiece] = {}
         for group in dict.fromkeys(groups.values()):
-            require_elementwise(wrapper.optimizer, 'FSDP1', but=['FastLamb'])
             tensors = [t for t in list_tensors(model) if groups.get(t.param) is group]
             sizes = all_gather_object([tensor.param.numel() for tensor in tensors], group)
             for tensor, by_rank in zip(tensors, zip(*sizes)):
@@ -117,7 +121,7 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
     def _whole_weights(self, saving: bool) -> AbstractContextManager:
         from torch.distributed.fsdp import FullStateDictConfig, StateDictType
 
-        offload = saving and get_device() != 'cpu'  # on a CPU, torch would free what it offloads
+        offload = saving and get_device() != 'cpu'  # offloading from a CPU frees the weights
         config = FullStateDictConfig(offload_to_cpu=offload, rank0_only=saving)
         return self.model.state_dict_type(self.model, StateDictType.FULL_STATE_DICT, config)
 
@@ -130,7 +134,7 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
             return self.model.load_state_dict(weights, strict)
 
     def load_checkpoint(self, filename: str, **kwargs: Any) -> dict:
-        """A folder is from `FSDPStrategy`, and needs the same wrapping and ranks as then."""
+        """Also read the folders that `FSDPStrategy` writes, given the same wrapping and ranks."""
         if not os.path.isdir(filename):
             return super().load_checkpoint(filename, **kwargs)
         load_shards = functools.partial(FSDPStrategy.load_model_state_dict, self)
@@ -165,32 +169,36 @@ class FSDP2Strategy(_FullySharded):
         if torch.__version__ < '2.6':
             raise ConfigError('FSDP2Strategy needs torch 2.6 or later. Use FSDPStrategy.')
         super().__init__(units=units, **kwargs)
+        if not isinstance(reshard_after_forward, int | None):  # torch also takes a count of ranks
+            flag('strategy.reshard_after_forward', reshard_after_forward)
         self.reshard_after_forward = reshard_after_forward
-        self.precision = {
-            key: getattr(torch, value) if isinstance(value, str) else value
-            for key, value in (mixed_precision or {}).items()
-        }
+        self.precision = _read_precision(mixed_precision or {})
 
     def _wrap_model(self, model: nn.Module) -> nn.Module:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import fully_shard
 
         if scalars := [name for name, param in model.named_parameters() if param.ndim == 0]:
             raise ConfigError(f'FSDP2 cannot shard {some(scalars)}: give it the shape (1,).')
         model = self.convert_model(model)
         options: dict[str, Any] = dict(
             mesh=init_device_mesh(get_device(), (self.world_size,)),
-            mp_policy=MixedPrecisionPolicy(**self.precision),
+            mp_policy=self.precision,
             reshard_after_forward=self.reshard_after_forward,
         )
+        exempt = [name for name, p in model.named_parameters() if getattr(p, NO_DECAY_FLAG, False)]
         for module in (*self._find_units(model), model):
             fully_shard(module, **options)
-        return model.to(get_device())  # this tells the data preprocessor its device
+        model.to(get_device())  # this tells the data preprocessor its device
+        for name in exempt:  # FSDP2 has replaced the tensors, and dropped their attributes
+            setattr(model.get_parameter(name), NO_DECAY_FLAG, True)
+        return model
 
     def build_optim_wrapper(self, optim_wrapper: dict, model: nn.Module) -> BaseOptimWrapper:
         wrapper = super().build_optim_wrapper(optim_wrapper, model)
-        for member in named_wrappers(wrapper).values():
-            require_elementwise(member.optimizer, 'FSDP2', but=['FastLamb', 'FastMuon'])
+        for name, member in named_wrappers(wrapper).items():
+            member_cfg = optim_wrapper.get(name, optim_wrapper)
+            require_elementwise(member.optimizer, member_cfg.get('optimizer', {}), 'FSDP2')
             Controller.of(member).add(WholeState({p: MeshPiece(p) for p in model.parameters()}))
         return wrapper
 
@@ -206,3 +214,18 @@ class FSDP2Strategy(_FullySharded):
             if name in weights and is_sharded(own):
                 weights[name] = MeshPiece(own).distribute(weights[name])
         return self.model.load_state_dict(weights, strict)
+
+
+def _read_precision(cfg: Any) -> Any:
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    if not isinstance(cfg, Mapping):
+        raise ConfigError(f'strategy.mixed_precision must be a dict, not {cfg!r}.')
+    known = [field.name for field in dataclasses.fields(MixedPrecisionPolicy)]
+    arguments: dict[str, Any] = {}
+    for key, value in cfg.items():
+        if key not in known:
+            raise unknown('strategy.mixed_precision key', key, known)
+        read = read_dtype if key.endswith('dtype') else flag
+        arguments[key] = read(f'strategy.mixed_precision.{key}', value)
+    return MixedPrecisionPolicy(**arguments)

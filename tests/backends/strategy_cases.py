@@ -23,7 +23,7 @@ from processes import ROOT
 from torch import nn
 from toy_runs import VALIDATION, ToyNet, loader, optim, weights, write_config
 
-from mmoptim_ext import ConfigError, load_checkpoint
+from mmoptim_ext import ConfigError, FSDP2Strategy, load_checkpoint
 from mmoptim_ext.cli import main
 
 STRATEGIES = dict(
@@ -500,6 +500,15 @@ def stock_strategy_refuses_lamb(folder, engine):
         stock_run(folder, engine, strategy=strategy, optim_wrapper=wrapper)
 
 
+def keeps_the_mark_for_no_decay(folder):
+    model = ToyNet()
+    model.head.weight._no_weight_decay = True
+    model = FSDP2Strategy(env_kwargs=dict(launcher='pytorch')).prepare(model)
+    assert [n for n, p in model.named_parameters() if hasattr(p, '_no_weight_decay')] == [
+        'head.weight'
+    ]
+
+
 def refuses(folder, engine):
     def with_strategy(**options):
         return dict(strategy=STRATEGIES[engine] | options)
@@ -524,6 +533,10 @@ def refuses(folder, engine):
         fsdp2=[
             flat[1],
             (with_optimizer('ToyAdamW8bit'), '8-bit'),
+            (with_strategy(mixed_precision=dict(param_dtype='bf16')), 'param_dtype'),
+            (with_strategy(mixed_precision=dict(params_dtype='bfloat16')), "mean 'param_dtype'"),
+            (with_strategy(mixed_precision='bfloat16'), 'mixed_precision must be a dict'),
+            (with_strategy(reshard_after_forward='no'), 'reshard_after_forward must be'),
             (with_strategy(units=['Liner']), "Did you mean 'Linear'?"),
         ],
         zero2=[

@@ -7,7 +7,6 @@ import strategy_cases
 import torch
 from distributed_cases import OPTIMIZERS, run_cases
 from mmengine.config import Config
-from mmengine.optim import OptimWrapper
 from strategy_cases import ESSENTIAL, FURTHER
 from toy_runs import ToyNet, build
 
@@ -27,10 +26,6 @@ OWN_CASES = dict(
     ],
     zero3=['offloads:zero3:0.5'],
 )
-
-
-class ColossalAIOptimWrapper(OptimWrapper):
-    """MMEngine's needs ColossalAI, and is known by its name."""
 
 
 @needs_deepspeed
@@ -60,7 +55,7 @@ def test_zero_3_shapes_come_from_ds_shape():
 
 @pytest.mark.parametrize(
     ('engine', 'wrapper'),
-    [('DeepSpeed', 'DeepSpeedOptimWrapper'), ('ColossalAI', ColossalAIOptimWrapper)],
+    [('DeepSpeed', 'DeepSpeedOptimWrapper'), ('ColossalAI', 'ColossalAIOptimWrapper')],
 )
 def test_freeze_until_is_refused(engine, wrapper):
     with pytest.raises(ValueError, match=f'freeze_until cannot work under {engine}'):

@@ -21,6 +21,7 @@ CASES = [
     'keeps_the_stock_strategys_last_finite_folder',
     'gives_way_to_the_stock_strategy:fsdp1',
     'refuses:fsdp2',
+    'keeps_the_mark_for_no_decay',
     'matches_ddp:fsdp1:lamb',
     'keeps_the_last_finite_checkpoint:fsdp2',
 ]

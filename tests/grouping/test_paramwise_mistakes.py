@@ -142,3 +142,19 @@ def test_a_model_with_nothing_to_train_is_an_error(model):
 def test_shape_rules_refuse_a_lazy_module():
     with pytest.raises(ConfigError, match='call the model once'):
         plan(Box(head=nn.LazyLinear(2)), 'MAR')
+
+
+@pytest.mark.parametrize(
+    'paramwise',
+    [
+        lambda names: dict(custom_keys={f'.{name}': dict(decay_mult=0) for name in names}),
+        lambda names: dict(no_decay_keywords=names),
+        lambda names: dict(no_decay_names=names),
+        lambda names: rule(match=['cls_token', *names], decay_mult=0),
+    ],
+)
+def test_no_spelling_is_advised_that_the_config_has_already(paramwise):
+    (alone,) = plan(vit(2), 'Grouped', **paramwise(['abs_pos_embed'])).warnings
+    (beside,) = plan(vit(2), 'Grouped', **paramwise(['abs_pos_embed', 'pos_embed'])).warnings
+    assert "Did you mean 'pos_embed'?" in alone
+    assert 'abs_pos_embed' in beside and 'Did you mean' not in beside

@@ -86,3 +86,9 @@ def test_clip_warns_of_a_matrix_caught_by_accident_until_a_rule_restores_its_dec
     assert 'subnet.weight, adaln.weight' in made.warnings[0]
     restored = no_decay(model, 'CLIP', rules=[dict(min_ndim=2, weight_decay=0.1)])
     assert restored == {'subnet.bias', 'adaln.bias'}
+
+
+def test_the_standard_split_follows_mambas_mark():
+    model = Box(A_log=(4, 2), offset=nn.Linear(2, 2, bias=False))
+    model.A_log._no_weight_decay = True
+    assert no_decay(model, 'DCN') == {'A_log'}

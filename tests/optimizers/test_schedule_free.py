@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from mmengine.hooks import Hook
-from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIMIZERS
 from processes import run_ranks
 from toy_runs import (
@@ -25,6 +24,7 @@ from toy_runs import (
 )
 
 from mmoptim_ext import ConfigError
+from mmoptim_ext.compat.strategies import DeepSpeedOptimWrapper
 from mmoptim_ext.runtime.controller import Controller
 from mmoptim_ext.runtime.modes import Modes
 
@@ -126,7 +126,7 @@ def test_without_the_hook_it_trains_and_the_user_calls_eval(tmp_path):
 
 def test_deepspeed_is_refused():
     optimizer = AdamWScheduleFree(ToyNet().parameters())
-    wrapper = type('DeepSpeedOptimWrapper', (OptimWrapper,), {})(optimizer)
+    wrapper = DeepSpeedOptimWrapper(optimizer)
     with pytest.raises(ConfigError, match='AdamWScheduleFree cannot work under DeepSpeed'):
         Controller.of(wrapper).add(Modes(optimizer))
 

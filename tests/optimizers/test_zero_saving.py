@@ -70,6 +70,7 @@ def check_resume(folder):
     train(folder, **settings)
     dist.barrier()
     runner, path = make_runner(folder, **settings), folder / 'epoch_1.pth'
+    runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     size = path.stat().st_size  # the profiler counts a mapped file as one allocation
     grown = allocated(lambda: runner.resume(str(path)), mapped=size)
     assert grown < size / 2 if dist.get_rank() else grown > size
@@ -82,6 +83,7 @@ def test_only_the_first_rank_grows_and_by_the_state_alone(tmp_path):
 
 if __name__ == '__main__':
     dist.init_process_group('gloo', timeout=datetime.timedelta(seconds=60))
+    dist.send = dist.recv = None  # under NCCL each peer would cost a communicator
     check_rank()
     check_resume(Path(sys.argv[1]))
     dist.barrier()

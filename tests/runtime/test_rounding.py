@@ -7,6 +7,7 @@ from torch import nn
 from toy_runs import Messages, build
 
 from mmoptim_ext import WarmupAnnealingLR
+from mmoptim_ext.compat.strategies import DeepSpeedOptimWrapper
 from mmoptim_ext.runtime.controller import Controller
 from mmoptim_ext.runtime.rounding import Rounding
 
@@ -64,8 +65,8 @@ def test_it_goes_by_the_peak_of_a_schedule(schedule):
 
 def test_deepspeed_has_float32_copies():
     weight = nn.Parameter(torch.ones(4, dtype=torch.bfloat16))
-    for name, warns in (('DeepSpeedOptimWrapper', False), ('Other', True)):
-        wrapper = type(name, (OptimWrapper,), {})(torch.optim.AdamW([weight], lr=1e-5))
+    for cls, warns in ((DeepSpeedOptimWrapper, False), (OptimWrapper, True)):
+        wrapper = cls(torch.optim.AdamW([weight], lr=1e-5))
         Controller.of(wrapper).add(Rounding())
         with Messages() as messages:
             wrapper.get_lr()

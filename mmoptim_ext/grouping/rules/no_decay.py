@@ -5,7 +5,8 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 
-from ...checks import some, suggest
+from ...checks import nearest, some
+from ...compat.modules import NO_DECAY_FLAG
 from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo, join, walk
 from .selectors import spelling_hint
@@ -35,7 +36,7 @@ class NameContains(Rule):
 class GainOrBias(NameContains):
     """CLIP's substring test, which also catches `subnet` and `adaln`; that earns a warning."""
 
-    stage = 1  # to see which of them the user's rules have frozen, or given a decay again
+    stage = 1  # after the user's rules, which may have frozen such a tensor or given it a decay
 
     def __init__(self) -> None:
         super().__init__('bias', 'logit_scale', 'bn', 'ln')
@@ -60,7 +61,7 @@ class GainOrBias(NameContains):
 
 
 class ModelDeclared(Rule):
-    """Asks the model, and every part of it, for `no_weight_decay()` and `..._keywords()`."""
+    """Follows every module's `no_weight_decay()` and `..._keywords()`, and a tensor's own mark."""
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
         declared: dict[str, dict[str, list[str]]] = {}
@@ -70,10 +71,10 @@ class ModelDeclared(Rule):
                     entries = getattr(module, method)() or ()
                     entries = [entries] if isinstance(entries, str) else list(entries)
                     declared.setdefault(path, {})[method] = entries
-        if not declared:
-            return
         for tensor in context.tensors:
-            if source := self._listed_by(tensor.name.split('.'), declared):
+            if getattr(tensor.param, NO_DECAY_FLAG, False):
+                yield tensor, _no_decay(f'marked with {NO_DECAY_FLAG}')
+            elif declared and (source := self._listed_by(tensor.name.split('.'), declared)):
                 yield tensor, _no_decay(f'listed by {source}()')
 
     @staticmethod
@@ -102,12 +103,13 @@ class UserListed(Rule):
             effect = _no_decay(f'no_decay_keywords {word!r}', 'no_decay_keywords')
             yield from ((tensor, effect) for tensor in found)
             if not found:
-                hint = spelling_hint(word, context)
+                hint = spelling_hint(word, context, self.keywords)
                 context.warn(f'no_decay_keywords: {word!r} matches no tensor.{hint}')
         for name in self.names:
             if name in by_name:
                 yield by_name[name], _no_decay('no_decay_names', 'no_decay_names')
             else:
                 longer = [full for full in by_name if full.endswith(f'.{name}')]
-                hint = f' Did you mean {longer[0]!r}?' if longer else suggest(name, by_name)
+                meant = longer[0] if longer else nearest(name, by_name)
+                hint = f' Did you mean {meant!r}?' if meant and meant not in self.names else ''
                 context.warn(f'no_decay_names: no tensor is named {name!r}.{hint}')

@@ -21,9 +21,13 @@ def suggest_name(pattern: str, tensors: Iterable[TensorInfo]) -> str:
     return suggest(pattern, sorted(runs))
 
 
-def spelling_hint(pattern: str, context: Context) -> str:
-    """Suggest a spelling in the first 20 warnings only, as each hint reads every name."""
-    return suggest_name(pattern, context.tensors) if len(context.warnings) < 20 else ''
+def spelling_hint(pattern: str, context: Context, listed: Iterable[str]) -> str:
+    """Suggest a spelling, unless the config has `listed` that one beside `pattern` already."""
+    if len(context.warnings) >= 20:  # each suggestion reads every name
+        return ''
+    hint = suggest_name(pattern, context.tensors)
+    others = (other.strip('.') for other in listed if other != pattern)
+    return '' if any(repr(other) in hint for other in others) else hint
 
 
 def _patterns(key: str, value: Any) -> tuple[str, ...]:
@@ -67,7 +71,7 @@ class Selector:
         names = [name for name in names if self.min_ndim <= tensors[name].ndim <= self.max_ndim]
         selected = {name: tensors[name] for name in names if tensors[name] not in excluded}
         unmatched = [
-            f'No name has the whole segments {text!r}.{spelling_hint(text, context)}'
+            f'No name has the whole segments {text!r}.{spelling_hint(text, context, found)}'
             for text in found
             if not found[text]
         ]

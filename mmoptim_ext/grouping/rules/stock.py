@@ -118,7 +118,7 @@ class StockRule(Rule):
         names = [_full_name(tensor) for tensor in context.tensors]
         for key, effect in self.custom.items():
             if not any(key in name for name in names):
-                hint = spelling_hint(key, context)
+                hint = spelling_hint(key, context, self.custom)
                 context.warn(f'custom_keys[{key!r}] matches no tensor.{hint}')
             for option in effect.options.keys() - {*self.option_names}:
                 meant = nearest(option, [*_VALUES, *self.option_names], cutoff=0.75)
