@@ -63,7 +63,7 @@ def _sweep(
     """Sweep one optimizer, in a new runner. `stack` keeps its process group for the next."""
     cfg = copy.deepcopy(cfg)
     _keep_only_training(cfg, stack.enter_context(tempfile.TemporaryDirectory()))
-    # Slightly off, so that no group with an absolute lr is merged with one that follows the base.
+    # The lr is nudged, so that no group with an absolute lr merges with one that follows the base.
     built_lr = wrapper_cfgs(cfg)[name].optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
     resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
     resuming |= dict(save_on_signal=False, save_every_minutes=None)

@@ -14,7 +14,8 @@ from .suggestion import Curve, smooth, suggest_lr
 def _panel(axes: Axes, name: str, curve: Curve, present_lr: float) -> None:
     lr = suggest_lr(curve).lr
     axes.set(xscale='log', xlabel='optimizer.lr', ylabel='training loss')
-    axes.set_title(f'lr range test{f" ({name})" if name else ""}{"" if lr else ": no suggestion"}')
+    title = f'lr range test ({name})' if name else 'lr range test'
+    axes.set_title(title if lr else f'{title}: no suggestion')
     if not curve.losses:
         return
     smoothed = smooth(curve.losses)
@@ -24,7 +25,7 @@ def _panel(axes: Axes, name: str, curve: Curve, present_lr: float) -> None:
         axes.axvline(lr, color='tab:orange', label=f'suggestion: {lr:g}')
     if present_lr:
         axes.axvline(present_lr, color='0.3', ls='--', lw=1, label=f'config: {present_lr:g}')
-    # The blow-up leaves the frame, or it would flatten the rest.
+    # The axis is fitted to the early losses, as the blow-up would flatten the rest of the curve.
     low, high = min(curve.losses), np.quantile(curve.losses[: len(curve.losses) // 4 + 1], 0.9)
     span = max(high - low, 0.01 * abs(high)) or 1
     axes.set_ylim(low - 0.08 * span, high + 0.5 * span)

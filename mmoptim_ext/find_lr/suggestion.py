@@ -8,7 +8,7 @@ import numpy as np
 _HIGH_IN_A_ROW = 4  # with small batches, fewer high losses in a row happen by chance
 _STANDARD_ERRORS = 4.5  # noise alone passes this in about one sweep of a hundred
 _LEAST_FALL = 1e-3  # as a share of the loss; less may be rounding
-_MARGIN = 3  # the loss lags behind the lr, and a long run bears less than a few updates do
+_MARGIN = 3  # the loss lags behind the lr, and a long run needs a lower lr than a few updates do
 
 
 class Curve(NamedTuple):
@@ -51,7 +51,7 @@ def has_diverged(losses: Sequence[float]) -> bool:
 def _falls(losses: Sequence[float]) -> bool:
     """Whether some stretch lies further below the early losses than noise explains (Welch's t)."""
     window = _window(losses)
-    # Spikes would pass for noise, so no loss counts as further above the start than any is below.
+    # Spikes would inflate the noise. So a rise above the start is capped at the greatest fall.
     capped = np.minimum(losses, 2 * np.median(losses[:window]) - min(losses))
     for i in range(window, len(losses) - window + 1):
         early, late = capped[: max(window, i // 2 + 1)], capped[i : i + window]
@@ -64,7 +64,13 @@ def _falls(losses: Sequence[float]) -> bool:
 
 def _without_a_fall(curve: Curve) -> str:
     lrs, losses, diverged = curve
-    if not diverged and smooth(losses)[-1] <= max(losses[: len(losses) // 2]):
+    has_risen = smooth(losses)[-1] > max(losses[: len(losses) // 2])
+    if diverged and not has_risen and not has_diverged(losses):
+        return (
+            f'The loss stops being finite after lr {lrs[-1]:.2g}, with no rise before that. If a '
+            'bad batch is the cause, set optim_wrapper.skip_bad_updates=True. Else lower --start.'
+        )
+    if not diverged and not has_risen:
         return (
             f'The loss does not fall by more than its noise. Try --start {lrs[0] / 100:.0e} '
             f'--stop {lrs[-1] * 100:.0e} --steps {3 * len(lrs)}, or a larger batch.'
@@ -78,8 +84,8 @@ def _without_a_fall(curve: Curve) -> str:
 def suggest_lr(curve: Curve) -> Suggestion:
     """Suggest a third of the lr in the middle of the valley.
 
-    The valley is where the loss has made more than half of its fall. Its middle rests on many
-    batches. The lowest point and the steepest slope rest on few, and so move more with the seed.
+    The valley is where the loss has made more than half of its fall. Its middle depends on many
+    batches. The lowest point and the steepest slope depend on few, and move more with the seed.
     """
     lrs, losses, diverged = curve
     if len(lrs) < 2:
@@ -88,7 +94,8 @@ def suggest_lr(curve: Curve) -> Suggestion:
     if not _falls(losses) or (fall := np.median(losses[:window]) - smoothed.min()) <= 0:
         return Suggestion(None, _without_a_fall(curve))
     depth = np.maximum(0, smoothed.min() + fall / 2 - smoothed)
-    if not diverged and depth[-1] and smoothed[-window] - smoothed[-1] > 0.05 * fall:
+    is_still_falling = depth[-1] > 0 and smoothed[-window] - smoothed[-1] > 0.05 * fall
+    if is_still_falling and not diverged:
         advice = f'The loss is still falling at the last lr. Try --stop {lrs[-1] * 100:.0e}.'
         return Suggestion(None, advice)
     # The middle has half of the valley's area on each side.

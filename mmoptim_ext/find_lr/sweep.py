@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from rich.progress import Progress
 from ..checks import ConfigError, some, unknown
 from ..grouping.plan import Entry
 from ..runtime.controller import Controller
+from ..runtime.guard import Guard
 from ..runtime.wrappers import named_wrappers, real_groups
 from .suggestion import Curve, has_diverged
 
@@ -24,6 +26,7 @@ _LEFT_OUT = {
     *('ParamSchedulerHook', 'CheckpointHook', 'LoggerHook', 'ProfilerHook', 'EMAHook'),
     *('EarlyStoppingHook', 'CheckInvalidLossHook'),
 }
+_BAD_IN_A_ROW = 10  # fewer updates with a loss that is not finite may be due to bad batches
 
 
 class _Finished(Exception):
@@ -43,12 +46,13 @@ def _groups_that_follow_base_lr(wrapper: BaseOptimWrapper) -> list[dict]:
     return [g for g in real_groups(wrapper) if fixed.isdisjoint(g.get('param_names', ()))]
 
 
-def _take_every_update(wrapper: BaseOptimWrapper) -> None:
+def _prepare_for_sweep(wrapper: BaseOptimWrapper) -> None:
     controller = Controller.of(wrapper)
     # The lr must also suit the tensors that `freeze_until` would release later.
     controller.clock.update = max((entry.freeze_until for entry in _entries(wrapper)), default=0)
-    if guard := controller.parts.get('guard'):  # skipped updates would hide the divergence
-        controller.remove(guard)
+    if isinstance(guard := controller.parts.get('guard'), Guard):
+        # It still skips a bad batch. But spikes are what the sweep looks for, and it ends itself.
+        guard.spike_sigmas, guard.max_in_a_row = None, sys.maxsize
 
 
 def _mean_over_ranks(outputs: Mapping[str, Any]) -> float:
@@ -70,13 +74,14 @@ class Sweep(Hook):
         name: Which optimizer to sweep, or '' if there is only one.
     """
 
-    priority = 'LOWEST'  # so that it has the last word on the lr
+    priority = 'LOWEST'  # so that no other hook sets the lr after it
 
     def __init__(self, lrs: Sequence[float], built_lr: float, name: str) -> None:
         self.lrs, self.built_lr, self.name = lrs, built_lr, name
         self._losses: list[float] = []
         self._batch_losses: list[float] = []
-        # No thread refreshes it, since data workers are forked while it is shown.
+        self._bad_in_a_row = 0
+        # The bar has no thread to refresh it, since data workers are forked while it is shown.
         self._progress = Progress(
             console=Console(stderr=True), auto_refresh=False, disable=not is_main_process()
         )
@@ -102,7 +107,7 @@ class Sweep(Hook):
         wrapper = wrappers[self.name]
         self._accumulation = Controller.of(wrapper).clock.accumulation
         for member in wrappers.values():
-            _take_every_update(member)
+            _prepare_for_sweep(member)
         # By now each group's lr holds its own factors, and that of auto_scale_lr.
         groups = _groups_that_follow_base_lr(wrapper)
         self._factors = [(group, float(group['lr']) / self.built_lr) for group in groups]
@@ -117,13 +122,18 @@ class Sweep(Hook):
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         self._batch_losses.append(_mean_over_ranks(outputs or {}))
-        if not math.isfinite(self._batch_losses[-1]):
-            raise _Finished
         if len(self._batch_losses) < self._accumulation:
             return
-        self._losses.append(sum(self._batch_losses) / self._accumulation)
+        loss = sum(self._batch_losses) / self._accumulation
         self._batch_losses.clear()
-        latest = f'lr {self.lrs[len(self._losses) - 1]:.1e}  loss {self._losses[-1]:<9.4g}'
+        if not math.isfinite(loss):  # the same lr is tried again, on the next batch
+            self._bad_in_a_row += 1
+            if self._bad_in_a_row == _BAD_IN_A_ROW:
+                raise _Finished
+            return
+        self._bad_in_a_row = 0
+        self._losses.append(loss)
+        latest = f'lr {self.lrs[len(self._losses) - 1]:.1e}  loss {loss:<9.4g}'
         self._progress.update(self._bar, advance=1, description=latest, refresh=True)
         if len(self._losses) == len(self.lrs) or has_diverged(self._losses):
             raise _Finished

@@ -30,17 +30,17 @@ LRS = np.geomspace(1e-7, 10, 200)
 class LeastSquares(BaseModel):
     """`ToyData`'s target is the sum of its inputs, so the best weights are all 1."""
 
-    def __init__(self, scale=1.0, nan_from=None):
+    def __init__(self, scale=1.0, nan_from=None, nan_at=()):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(4, dtype=torch.float64))
-        self.scale, self.nan_from, self.calls = scale, nan_from, 0
+        self.scale, self.nan_from, self.nan_at, self.calls = scale, nan_from, nan_at, 0
 
     def forward(self, inputs, target=None, mode='loss'):
         loss = self.scale * (inputs.double() @ (self.weight - 1)).pow(2).mean()
         self.calls += 1
         is_last_rank = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 1
         is_nan = self.nan_from is not None and self.calls > self.nan_from and is_last_rank
-        return {'loss': loss * math.nan if is_nan else loss}
+        return {'loss': loss * math.nan if is_nan or self.calls in self.nan_at else loss}
 
 
 @MODELS.register_module(force=True)
@@ -277,6 +277,25 @@ def test_a_loss_that_is_not_finite_ends_the_sweep(tmp_path, capsys, nan_from):
     )
     found = find(capsys, path, *SHORT, '--plot', str(tmp_path / 'lr.svg'))
     assert (len(found['lr']), len(found['loss']), found['suggestion']) == (nan_from, nan_from, None)
+
+
+@pytest.mark.parametrize('accumulation', [1, 2])
+@pytest.mark.parametrize('guard', [dict(skip_bad_updates=True), dict(clip_grad=dict(max_norm=1e9))])
+def test_the_sweep_goes_past_batches_that_training_would_skip(
+    tmp_path, capsys, guard, accumulation
+):
+    wrapper = sgd(
+        constructor='GroupedOptimWrapperConstructor', accumulative_counts=accumulation, **guard
+    )
+    model = dict(type='LeastSquares', nan_at=(1, 5, 6, 9))
+    found = find(capsys, least_squares(tmp_path, model=model, optim_wrapper=wrapper), *SHORT)
+    assert found['loss'] == pytest.approx(descent(np.geomspace(1e-4, 1e-2, 12)), rel=1e-5)
+
+
+def test_a_bad_batch_with_no_guard_is_not_taken_for_a_rise(tmp_path, capsys):
+    path = least_squares(tmp_path, model=dict(type='LeastSquares', nan_at=(30,)))
+    assert main(['find-lr', path]) == 0
+    assert 'skip_bad_updates=True' in capsys.readouterr().out
 
 
 def test_the_guard_does_not_hide_divergence(tmp_path, capsys):
