@@ -11,7 +11,7 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from ..checks import count, some
-from ..compat.fsdp import is_sharded
+from ..compat.fsdp import is_dtensor, is_sharded
 from ..grouping.layers.names import layer_of
 from ..grouping.tensors import list_tensors
 from ..logs import log, warn
@@ -19,7 +19,9 @@ from ..registry import register
 from ..runtime.controller import Controller
 from ..runtime.part import Part
 from ..runtime.wrappers import named_wrappers
-from .ranges import log_ranges
+from .ranges import LogLines, log_ranges
+
+_Norms = dict[str, tuple[float, float, float]]  # of each tensor's gradient, update and weights
 
 
 def _norms(tensors: list[Any]) -> list[float]:
@@ -28,7 +30,7 @@ def _norms(tensors: list[Any]) -> list[float]:
     for tensor in tensors:
         tensor = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
         norm = torch.linalg.vector_norm(tensor.float() if tensor.element_size() < 4 else tensor)
-        norms.append(norm.full_tensor() if hasattr(norm, 'full_tensor') else norm)
+        norms.append(norm.full_tensor() if is_dtensor(norm) else norm)
     return torch.stack([n.float().to(norms[0].device) for n in norms]).tolist() if norms else []
 
 
@@ -40,7 +42,7 @@ class _Probe(Part):
     def __init__(self, names: dict[Tensor, str]) -> None:
         self.names = names
         self.is_armed = False
-        self.result: dict[str, tuple[float, float, float]] | None = None  # grad, update, weight
+        self.result: _Norms | None = None
 
     def before_update(self) -> None:
         if self.is_armed:
@@ -63,11 +65,13 @@ class _Probe(Part):
 class OptimMonitorHook(Hook):
     """Logs lr and decay ranges, and every `interval` iterations the norms of each layer.
 
-    Between those it touches no tensor. At one it holds a copy of the weights for a moment.
+    It touches no tensor between reports. For a report it briefly holds a copy of the weights.
 
     Args:
         interval: Iterations between two reports.
     """
+
+    priority = 'LOW'  # after LoggerHook, whose values go into the same row
 
     def __init__(self, interval: int = 100) -> None:
         self.interval = count('interval', interval, at_least=1)
@@ -104,7 +108,7 @@ class OptimMonitorHook(Hook):
     def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
         for probe in self._probes:
             if probe.result is not None:
-                self._report(runner, probe.result)
+                self._report(runner, batch_idx, probe.result)
                 probe.result = None
 
     def after_train(self, runner: Runner) -> None:
@@ -122,12 +126,10 @@ class OptimMonitorHook(Hook):
                 f'{some((self._names[param] for param in self._no_gradient), 10)}.'
             )
 
-    def _report(self, runner: Runner, norms: dict[str, tuple[float, float, float]]) -> None:
+    def _report(self, runner: Runner, batch_idx: int, norms: _Norms) -> None:
         step = runner.iter + 1
         in_order = {name: norms[name] for name in self._names.values() if name in norms}
-        broken = [
-            name for name, (gradient, _, _) in in_order.items() if not math.isfinite(gradient)
-        ]
+        broken = [name for name, (gradient, *_) in in_order.items() if not math.isfinite(gradient)]
         if broken:
             warn(
                 f'At iteration {step} the gradient of {broken[0]} is not finite (the first of '
@@ -139,12 +141,16 @@ class OptimMonitorHook(Hook):
             scalars.update({f'grad_norm/{layer}': gradient, f'update_ratio/{layer}': ratio})
             rows.append(f'{gradient:>11.3e} {ratio:>13.3e}  {layer}')
         if rows:
-            runner.visualizer.add_scalars(scalars, step=step)
+            # OpenMMLab's analyze_logs.py takes any row without the usual values for a validation.
+            lines = LogLines.of(runner)
+            if lines.latest.get('iter') != step:  # asking again would reset the peak of memory
+                lines(runner, batch_idx, 'train')
+            runner.visualizer.add_scalars(scalars | lines.latest, step=step)
             header = f'{"grad_norm":>11} {"update_ratio":>13}  layer'
             log('\n'.join([f'Layers at iteration {step}:', header, *rows]))
 
 
-def _by_layer(norms: dict[str, tuple[float, float, float]]) -> Iterator[tuple[str, float, float]]:
+def _by_layer(norms: _Norms) -> Iterator[tuple[str, float, float]]:
     layers: dict[str, list[tuple[float, float, float]]] = {}
     for name, triple in norms.items():
         layers.setdefault(layer_of(name), []).append(triple)

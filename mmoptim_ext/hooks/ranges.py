@@ -1,6 +1,8 @@
 """Logs the least and greatest lr and decay. MMEngine logs only group 0's."""
 
 import math
+import re
+from collections.abc import Callable
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -22,9 +24,39 @@ class _Significant(float):
 
 class _Unsmoothed(HistoryBuffer):
     iteration = -1
+    has_changed = False
 
     def current(self) -> float:
         return _Significant(super().current())
+
+
+class LogLines:
+    """Wraps `get_log_after_iter` of a log processor, to keep some values off the console.
+
+    Attributes:
+        hidden: The keys that only the visualizer gets.
+        latest: The values of the latest training line.
+    """
+
+    def __init__(self, original: Callable[..., tuple[dict, str]]) -> None:
+        self.original = original
+        self.hidden: list[str] = []
+        self.latest: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, runner: Runner) -> 'LogLines':
+        processor = runner.log_processor
+        if not isinstance(processor.get_log_after_iter, cls):
+            processor.get_log_after_iter = cls(processor.get_log_after_iter)
+        return processor.get_log_after_iter
+
+    def __call__(self, runner: Runner, batch_idx: int, mode: str) -> tuple[dict, str]:
+        values, line = self.original(runner, batch_idx, mode)
+        if mode == 'train':
+            self.latest = values
+            for key in self.hidden:
+                line = re.sub(rf' +{re.escape(key)}: \S+', '', line)
+        return values, line
 
 
 def value_ranges(wrapper: BaseOptimWrapper) -> dict[str, float]:
@@ -32,7 +64,7 @@ def value_ranges(wrapper: BaseOptimWrapper) -> dict[str, float]:
     rates = [float(group['lr']) for group in groups]
     decays = [float(group.get('weight_decay', 0)) for group in groups]
     ranges = dict(lr_min=min(rates), lr_max=max(rates), wd_min=min(decays), wd_max=max(decays))
-    # MMEngine's base-lr group misses auto_scale_lr, so a real group is asked where one can say.
+    # auto_scale_lr leaves out MMEngine's base-lr group, so the base is worked out from a real one.
     scaled = [group for group in groups if group.get('lr_scale')]
     if scaled:
         group = min(scaled, key=lambda g: ('group_name' in g, abs(g['lr_scale'] - 1)))
@@ -43,19 +75,33 @@ def value_ranges(wrapper: BaseOptimWrapper) -> dict[str, float]:
 def log_ranges(runner: Runner) -> None:
     """Call this before an iteration, so that the values are those that it uses."""
     scalars = runner.message_hub.log_scalars
+    hidden = []
     for name, wrapper in named_wrappers(runner.optim_wrapper).items():
-        prefix = f'train/{name}.' if name else 'train/'
-        for key, value in value_ranges(wrapper).items():
-            # Not through update_scalar, which would put our class into checkpoints.
-            history = scalars.get(prefix + key)
-            if history is None:
-                history = scalars[prefix + key] = _Unsmoothed(max_length=_HISTORY)
-            if isinstance(history, _Unsmoothed):
-                if history.iteration != runner.iter:  # several hooks may call this
-                    history.iteration = runner.iter
-                    history.update(value)
-            elif not math.isclose(history.current(), value):  # MMEngine's own base_lr
-                history.update(value)
+        prefix = f'{name}.' if name else ''
+        ranges = value_ranges(wrapper)
+        for key, value in ranges.items():
+            _record(scalars, f'train/{prefix}{key}', value, runner.iter)
+        if ranges['lr_min'] == ranges['lr_max']:  # MMEngine's own `lr` says as much
+            hidden += [f'{prefix}lr_min', f'{prefix}lr_max']
+        for key in f'{prefix}wd_min', f'{prefix}wd_max':
+            if not getattr(scalars[f'train/{key}'], 'has_changed', True):
+                hidden.append(key)
+    LogLines.of(runner).hidden = hidden
+
+
+def _record(scalars: dict[str, HistoryBuffer], key: str, value: float, iteration: int) -> None:
+    if key not in scalars:  # not through update_scalar, which would put our class into checkpoints
+        scalars[key] = _Unsmoothed([value], [1], max_length=_HISTORY)
+        scalars[key].iteration = iteration
+    history = scalars[key]
+    is_new = not math.isclose(history.current(), value)
+    if not isinstance(history, _Unsmoothed):  # MMEngine's own base_lr
+        if is_new:
+            history.update(value)
+    elif history.iteration != iteration:  # several hooks may call this
+        history.iteration = iteration
+        history.has_changed |= is_new
+        history.update(value)
 
 
 class RangesHook(Hook):

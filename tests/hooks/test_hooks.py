@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,24 @@ def test_logs_hold_the_values_that_each_iteration_used(tmp_path):
         assert (row['wd_min'], row['wd_max']) == (0, max(decay.values()))
         assert row['base_lr'] == lr['head.weight']
     assert 'lr_min: 3.1250e-06  lr_max: 5.0000e-05' in log_of(runner)
+
+
+def test_ranges_that_say_nothing_reach_the_visualizer_but_not_the_console(tmp_path):
+    runner = train(
+        tmp_path,
+        optim_wrapper=optim('MAR'),
+        param_scheduler=dict(type='CosineAnnealingLR', by_epoch=False),
+        custom_hooks=[dict(type='OptimMonitorHook')],
+        default_hooks=EVERY_ITERATION,
+    )
+    lines = [line for line in log_of(runner).splitlines() if 'Epoch(train)' in line]
+    assert {tuple(re.findall(r'(\w+): ', line)) for line in lines} == {
+        ('base_lr', 'lr', 'eta', 'time', 'data_time', 'loss')
+    }
+    rows = scalars(runner)
+    assert [(r['lr_min'], r['lr_max'], r['wd_min'], r['wd_max']) for r in rows] == [
+        (lr['head.weight'], lr['head.weight'], 0, 0.1) for lr in runner.recorder.lr
+    ]
 
 
 def test_a_second_lr_schedule_beside_the_hook_is_an_error(tmp_path):
