@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Mapping
@@ -21,12 +22,28 @@ from .keys import check_keys
 from .mistakes import as_config_errors, describe
 
 
+class _Options(DictAction):
+    """Names the option that MMEngine's parser cannot read, or would take for text."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        for option in values:
+            key, _, value = option.partition('=')
+            if re.search(r'\bdict\(', value):
+                message = f'{key} cannot be given a dict. Set each key by itself: {key}.KEY=VALUE.'
+                raise argparse.ArgumentError(self, message)
+            try:
+                super().__call__(parser, namespace, [option], option_string)
+            except (AssertionError, RecursionError, ValueError):
+                message = f'cannot read {option!r}. Write KEY=VALUE, or KEY=[A,B] for a list.'
+                raise argparse.ArgumentError(self, message) from None
+
+
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', help='a Python, YAML or JSON config')
     parser.add_argument(
         '--cfg-options',
         nargs='+',
-        action=DictAction,
+        action=_Options,
         metavar='KEY=VALUE',
         help='override settings, as in optim_wrapper.paramwise_cfg.rules.0.lr_mult=5',
     )
@@ -78,7 +95,7 @@ def _is_constructor(name: Any) -> bool:
 
 def _normalize_constructor(wrapper: ConfigDict) -> None:
     """Accept `type='MAR...'` and `constructor=dict(type='MAR...')` beside MMEngine's spelling."""
-    # dict's own methods leave lazy imports lazy; a config that holds a class cannot be dumped.
+    # dict's own methods keep lazy imports lazy. A config that held a class could not be dumped.
     if isinstance(wrapper.get('constructor'), Mapping):
         arguments = dict(dict.items(wrapper['constructor']))
         if 'type' not in arguments:

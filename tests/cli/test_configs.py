@@ -138,7 +138,7 @@ custom_hooks = [dict(type=EmptyCacheHook)]
 
 
 @pytest.mark.parametrize('key', ['constructor', 'type'])
-def test_a_lazy_import_config_passes_classes(tmp_path, capsys, key):
+def test_a_lazy_import_config_passes_classes(tmp_path, key):
     path = Path(write_config(tmp_path / 'c.py', **SHORT))
     path.write_text(path.read_text() + LAZY.format(key))
     assert (
@@ -146,7 +146,7 @@ def test_a_lazy_import_config_passes_classes(tmp_path, capsys, key):
     )
     groups = groups_in(tmp_path / 'run/epoch_1.pth')
     assert [(g['lr'], g['weight_decay']) for g in groups] == [(0.5, 0), (0.5, 0.2)]
-    assert 'wd_max: 2.0000e-01' in capsys.readouterr().out
+    assert '"wd_max": 0.2' in next(tmp_path.rglob('scalars.json')).read_text()
 
 
 FAULTS = dict(
@@ -183,3 +183,13 @@ def test_a_fault_in_the_first_batch_is_a_crash(tmp_path):
     data = loader(shuffle=False) | dict(dataset=dict(type='FaultyData'))
     with pytest.raises(TypeError):
         main(['train', write_config(tmp_path / 'c.py', train_dataloader=data)])
+
+
+@pytest.mark.parametrize(
+    'option', ['a=dict(b=1,c=2)', 'a=dict(b=1)', 'a=[dict(b=1)]', 'a=f(1,2)', 'a=[1,2', 'a']
+)
+def test_an_option_that_cannot_be_read_is_named(capsys, option):
+    with pytest.raises(SystemExit, match='2'):
+        main(['train', 'c.py', '--cfg-options', 'fine=1', option])
+    error = capsys.readouterr().err
+    assert 'a.KEY=VALUE' in error if 'dict' in option else f'cannot read {option!r}' in error
