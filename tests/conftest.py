@@ -6,6 +6,27 @@ import pytest
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.runner import Runner
 
+# `pytest -m quick` runs these folders and files, which start no processes and train little.
+QUICK = (
+    'tests/cli/test_configs.py',
+    'tests/cli/test_unread_keys.py',
+    'tests/constructors/',
+    'tests/explain/test_no_wrong_reassurance.py',
+    'tests/grouping/',
+    'tests/kernels/test_kernels.py',
+    'tests/optimizers/test_lamb.py',
+    'tests/resume/test_state_by_name.py',
+    'tests/runtime/test_autocast.py',
+    'tests/runtime/test_closures.py',
+    'tests/runtime/test_controller.py',
+    'tests/runtime/test_freezing.py',
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(QUICK):
+        item.add_marker('quick')
+
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that the tests have imported
