@@ -6,49 +6,55 @@ import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from ..checks import ConfigError
+
+_held: set[IO] = set()
+
+
+def _close_in_child() -> None:
+    """A forked process, such as a data worker, must not keep the lock after the trainer's death."""
+    while _held:
+        _held.pop().close()
+
 
 if os.name == 'posix':
     import fcntl
 
-_claimed: set[Path] = set()  # the system's locks do not keep a process from itself
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextlib.contextmanager
 def claim(work_dir: str, *, probe: bool = False) -> Iterator[None]:
-    """Hold the work dir, or with `probe` only see that it is free.
+    """Hold the work dir, or with `probe` only see that it is free and can be written.
 
-    The lock ends with the process, however that dies, and data workers do not inherit it.
+    The lock ends with the process, however that dies. It is a `flock`, because a POSIX lock would
+    also end when a hook opens and closes the file, as a copy of the work dir does.
     """
-    path = Path(work_dir, '.lock').resolve()
-    if path in _claimed:
-        raise _in_use(work_dir, 'this process')
-    if os.name != 'posix' or (probe and not path.exists()):
-        yield
-        return
-    with open(path, 'a+') as file:
+    path = Path(work_dir, '.lock')
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = open(path, 'a+')  # noqa: SIM115
+    except OSError as error:
+        raise ConfigError(
+            f'Cannot write in the work dir {work_dir}: {error.strerror}. Choose another --work-dir.'
+        ) from None
+    with file:
         try:
-            fcntl.lockf(file, (fcntl.LOCK_SH if probe else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            if os.name == 'posix':
+                fcntl.flock(file, (fcntl.LOCK_SH if probe else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:  # any other error: this file system has no locks
             if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise _in_use(work_dir, path.read_text()) from None
+                raise ConfigError(
+                    f'Another run is training in {work_dir} ({path.read_text()}). Stop it, or '
+                    f'choose another --work-dir. If its node has died, delete {path}.'
+                ) from None
         if not probe:
             file.truncate(0)
             print(f'process {os.getpid()} on {socket.gethostname()}', end='', file=file, flush=True)
-        _claimed.add(path)
+        _held.add(file)
         try:
             yield
         finally:
-            _claimed.remove(path)
-
-
-def refuse_if_claimed(work_dir: str) -> None:
-    with claim(work_dir, probe=True):
-        pass
-
-
-def _in_use(work_dir: str, holder: str) -> ConfigError:
-    return ConfigError(
-        f'Another run is training in {work_dir} ({holder}). Stop it, or choose another --work-dir.'
-    )
+            _held.discard(file)

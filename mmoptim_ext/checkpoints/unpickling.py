@@ -4,7 +4,9 @@ torch's own `weights_only` cannot serve: it needs an allow-list that is global t
 torch 2.1 has none. This unpickler has its own, and gives the same answer on every version.
 """
 
+import errno
 import functools
+import io
 import os
 import pickle
 import re
@@ -30,6 +32,7 @@ _ALLOWED = re.compile(
     |torch\.(nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)
     |torch\._utils\._rebuild_(tensor(_v\d)?|parameter(_with_state)?|sparse_tensor|qtensor)
     |torch\.(b?float\w+|complex\d+|u?int\d+|qu?int\d+|bool|per_\w+_affine)
+    |torch_npu\.(utils\.storage\._rebuild_npu_tensor|npu\._format\.Format)
     |mmengine\.(logging\.history_buffer\.HistoryBuffer|config\.config\.ConfigDict)
     |mmengine\.optim\.scheduler\.\w+\.OneCycle(LR|ParamScheduler)""",
     re.VERBOSE,
@@ -46,10 +49,7 @@ class DamagedCheckpoint(ConfigError):
 
 
 def _untrusted(what: str) -> ConfigError:
-    return ConfigError(
-        f'it needs {what}, and loading that could run code. If you trust the file, pass '
-        '--trust-checkpoint, or use SafeResumeHook(trust=True).'
-    )
+    return ConfigError(f'it needs {what}, and loading that could run code')
 
 
 def _getattr(owner: Any, name: str) -> Any:
@@ -111,9 +111,10 @@ def verify(path: str) -> None:
 @functools.lru_cache(maxsize=8)
 def _damage(path: str, version: tuple) -> str | None:
     """`version` tells the cache when the file has changed: one resume asks several times."""
-    if not zipfile.is_zipfile(path):  # a zip file has its table of contents last
-        with open(path, 'rb') as file:
-            is_old_format = file.read(1) == pickle.PROTO or tarfile.is_tarfile(path)
+    with open(path, 'rb') as file:
+        start = file.read(2)
+    if start != b'PK':
+        is_old_format = start.startswith(pickle.PROTO) or tarfile.is_tarfile(path)
         return None if is_old_format else 'cut short, or is not a checkpoint'
     try:
         with zipfile.ZipFile(path) as archive:
@@ -121,7 +122,11 @@ def _damage(path: str, version: tuple) -> str | None:
             has_sums = any(member.CRC for member in archive.infolist())
             member = archive.testzip() if has_sums else None
     except Exception as error:  # a damaged table of contents raises errors of many kinds
-        return f'damaged ({error})'
+        for cause in (error, error.__context__):
+            # A failure to read says nothing of the file. EINVAL comes from a damaged offset.
+            if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+                raise cause from None
+        return f'cut short or damaged ({error})'
     return member and f'damaged (the checksum of {member} is wrong)'
 
 
@@ -149,6 +154,13 @@ def peek(path: str) -> dict | None:
         return None
 
 
+def plain_copy(state: Any) -> Any:
+    """Return `state` as a resume would load it, on the CPU. Raise if a resume would refuse it."""
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, 'cpu', pickle_module=_as_module(_Unpickler), weights_only=False)
+
+
 def _load(path: str, map_location: Any, unpickler: type[_Unpickler], **options: Any) -> Any:
     try:
         # torch.load sends these two formats past the unpickler.
@@ -162,6 +174,9 @@ def _load(path: str, map_location: Any, unpickler: type[_Unpickler], **options: 
             path, map_location, pickle_module=_as_module(unpickler), weights_only=False, **options
         )
     except ConfigError as error:
-        raise ConfigError(f'Cannot load {path}: {error}') from None
+        raise ConfigError(
+            f'Cannot load {path}: {error}. If you trust the file, pass --trust-checkpoint, or use '
+            'SafeResumeHook(trust=True).'
+        ) from None
     except (pickle.UnpicklingError, EOFError) as error:
         raise DamagedCheckpoint(f'{path} is damaged ({error}).') from None

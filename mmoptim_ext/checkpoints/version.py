@@ -6,7 +6,7 @@ from typing import Any
 from ..checks import ConfigError
 
 KEY = 'mmoptim_ext'
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_version(record: Mapping[str, Any]) -> None:
@@ -33,3 +33,34 @@ def read_record(saved: Mapping[str, Any]) -> dict[str, Any]:
         ranks = [dict(random=state) for state in record.get('random', ())]
         return {**record, 'parts': parts, 'ranks': ranks}
     return {'parts': {}, **record}
+
+
+def has_optimizer(checkpoint: Mapping[str, Any]) -> bool:
+    return bool(checkpoint.get('optimizer') or checkpoint.get('optim_wrapper'))  # DeepSpeed's key
+
+
+def _holders(checkpoint: Mapping[str, Any]) -> list[dict]:
+    """Return the places where format 3 may keep a run's record.
+
+    It lies in the optimizer's state (the first one's, if there are several), or else in the message
+    hub's. A script that strips a checkpoint for publishing then takes it out too.
+    """
+    optimizer = checkpoint.get('optimizer') or checkpoint.get('optim_wrapper') or {}
+    first = next(iter(optimizer.values()), None)
+    places = optimizer, first, checkpoint.get('message_hub')
+    return [place for place in places if isinstance(place, dict) and place]
+
+
+def write_run(checkpoint: dict[str, Any], record: dict[str, Any], several: bool) -> None:
+    """Put a run's record into a checkpoint, which may have `several` optimizers."""
+    holder = _holders(checkpoint)[1 if several and has_optimizer(checkpoint) else 0]
+    holder[KEY] = {**holder.get(KEY, {}), 'version': FORMAT_VERSION, 'run': record}
+
+
+def read_run(checkpoint: Mapping[str, Any], *, take_out: bool = False) -> dict[str, Any]:
+    """Return a run's record in the present format. It has no `version` if the file has none."""
+    for holder in _holders(checkpoint):
+        if 'run' in (ours := holder.get(KEY, {})):
+            check_version(ours)
+            return ours.pop('run') if take_out else ours['run']
+    return read_record(checkpoint)  # formats 1 and 2 kept it at the top

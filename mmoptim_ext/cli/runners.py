@@ -19,6 +19,7 @@ from ..hooks.resume import SafeResumeHook
 from ..hooks.zero import ZeroCheckpointHook
 from ..logs import warn
 from ..registry import class_name, full_name, lookup
+from ..run import patches
 from .advice import SchedulerAdviceHook
 from .config import add_config_arguments, load_config
 from .keys import unread_keys
@@ -135,8 +136,8 @@ class _Started(Hook):
 def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
     """Build the runner that the config names, with our hooks, and end its process group after.
 
-    `resuming` goes to SafeResumeHook. Our hooks stay out of the config, which the runner dumps:
-    trust in one checkpoint must not pass to the next run.
+    `resuming` goes to SafeResumeHook, the config's if it has one. It stays out of the config,
+    which the runner dumps: trust in one checkpoint must not pass to the next run.
     """
     started = _Started()
     had_group = dist.is_available() and dist.is_initialized()
@@ -146,15 +147,16 @@ def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
             _start_cpu_ranks(cfg)
         safe_resume = SafeResumeHook(**resuming)  # first, for a model that loads as it is built
         runner = lookup(RUNNERS, cfg.get('runner_type', 'Runner')).from_cfg(cfg)
-        ours = SafeResumeHook, ZeroCheckpointHook
-        runner.hooks[:] = [hook for hook in runner.hooks if type(hook) not in ours]
-        for hook in (
-            safe_resume,
-            ZeroCheckpointHook(),
-            RangesHook(),
-            SchedulerAdviceHook(),
-            started,
-        ):
+        own = next((hook for hook in runner.hooks if isinstance(hook, SafeResumeHook)), None)
+        if own is None:
+            runner.register_hook(own := safe_resume)
+        else:
+            patches.remove(safe_resume.resume_launch)
+            for name in resuming:
+                setattr(own, name, getattr(safe_resume, name))
+        own.is_our_command = True
+        runner.hooks[:] = [hook for hook in runner.hooks if type(hook) is not ZeroCheckpointHook]
+        for hook in (RangesHook(), SchedulerAdviceHook(), started):
             runner.register_hook(hook)
         yield runner
     if not had_group and dist.is_available() and dist.is_initialized():

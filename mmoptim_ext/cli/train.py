@@ -1,15 +1,15 @@
 """`mmoptim train`."""
 
 import argparse
-import os
+from typing import Any
 
 from mmengine.config import Config
 
-from ..checkpoints.claim import refuse_if_claimed
-from ..checkpoints.files import find_resumable
-from ..checkpoints.unpickling import peek
+from ..checkpoints.claim import claim
+from ..checkpoints.folder import Folder
 from ..checks import ConfigError
 from ..logs import warn
+from ..run.start import Request, choose, require_file
 from .runners import (
     add_runner_arguments,
     open_runner,
@@ -29,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const='auto',
         metavar='PATH',
         help='go on from PATH, or from the latest sound checkpoint in the work dir',
+    )
+    parser.add_argument(
+        '--branch-from',
+        metavar='PATH',
+        help="go on from the work dir's latest checkpoint, or from PATH while it has none",
     )
     parser.add_argument(
         '--new-schedule',
@@ -55,30 +60,30 @@ def _use_mixed_precision(cfg: Config) -> None:
         wrapper['type'] = 'AutocastOptimWrapper'
 
 
-def _choose_checkpoint(cfg: Config, flag: str | None) -> None:
+def _request(cfg: Config, flag: str | None, resuming: dict[str, Any]) -> Request:
+    """Put `--resume` into the config and the hook's arguments, and return what they now ask for."""
     wanted = flag or cfg.get('resume')
-    if wanted is True:  # MMEngine's spelling: resume from `load_from`, or else the latest
-        wanted = cfg.get('load_from') or 'auto'
-    path = wanted
     if wanted == 'auto':
-        saving = (cfg.get('default_hooks') or {}).get('checkpoint') or {}
-        path = find_resumable(cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'))
-    cfg.resume = bool(path)
-    if path:
-        path = os.path.expanduser(path)
-        if '://' not in path and not os.path.exists(path):
-            raise ConfigError(f'There is no checkpoint at {path} to resume from.')
-        cfg.load_from = path
-    elif wanted:  # not an error, so that a job that may be pre-empted can always pass --resume
+        resuming['auto_resume'], cfg.resume = True, False
+    elif isinstance(wanted, str):
+        resuming.update(auto_resume=False, branch_from=None)
+        cfg.resume, cfg.load_from = True, wanted
+    hook = resuming.get('auto_resume', False), resuming.get('branch_from')
+    return Request(bool(cfg.get('resume')), cfg.get('load_from'), *hook)
+
+
+def _look_ahead(cfg: Config, request: Request) -> None:
+    """Find mistakes before a model is built, and give that model the saved run's seed."""
+    saving = (cfg.get('default_hooks') or {}).get('checkpoint') or {}
+    start = choose(
+        request, Folder(cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'))
+    )
+    require_file(start.path)
+    if request.is_repeatable and start.path is None:  # not an error, so a job can always ask
         warn(f'There is nothing to resume in {cfg.work_dir}: training starts from the beginning.')
-
-
-def _keep_seed(cfg: Config) -> None:
-    """A Runner seeds its sampler before it reads the checkpoint, so it must be told in advance."""
     randomness = cfg.get('randomness') or {}
-    if cfg.resume and randomness.get('seed') is None:
-        meta = (peek(cfg.load_from) or {}).get('meta', {})
-        cfg.randomness = {**randomness, 'seed': meta.get('seed')}
+    if start.seed is not None and randomness.get('seed') is None:
+        cfg.randomness = {**randomness, 'seed': start.seed}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -95,10 +100,17 @@ def run(args: argparse.Namespace) -> int:
         trust=args.trust_checkpoint,
         new_schedule=args.new_schedule,
         save_every_minutes=args.save_every_minutes,
+        branch_from=args.branch_from,
     )
-    refuse_if_claimed(cfg.work_dir)  # already here, as building a Runner writes into the work dir
-    _choose_checkpoint(cfg, args.resume)
-    _keep_seed(cfg)
+    if args.branch_from and args.resume not in (None, 'auto'):
+        raise ConfigError(
+            '--branch-from and --resume PATH each name a file to start from. Give one.'
+        )
+    request = _request(cfg, args.resume, resuming)
+    with claim(cfg.work_dir, probe=True):  # already here, as a Runner writes into the work dir
+        pass
+    if cfg.launcher == 'none':  # on several ranks, only the hook may decide
+        _look_ahead(cfg, request)
     with open_runner(cfg, resuming) as runner:
         runner.train()
     return 0

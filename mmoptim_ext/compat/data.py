@@ -2,37 +2,84 @@
 mmengine 0.10.6 to 0.11 and onedl-mmengine 0.10.12."""
 
 import contextlib
+import functools
 import random
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
-from mmengine.runner import IterBasedTrainLoop
+from mmengine.runner import loops
+from mmengine.runner.loops import _InfiniteDataloaderIterator as StockBatches
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
 from torch.utils.data._utils.worker import _generate_state
+
+from .runners import replaced
 
 _MARKER = SimpleNamespace(_shutdown_workers=lambda: None)
 
 
-@contextlib.contextmanager
 def intercept(
-    loader: DataLoader, open_pass: Callable[[Callable[[], Iterator]], Iterator], indices: Iterable
-) -> Iterator[None]:
-    """Send `iter(loader)` to `open_pass`, which is given the real one, and let it read `indices`.
+    loader: DataLoader, on_iter: Callable[[], Iterator], indices: Iterable
+) -> tuple[Callable[[], Iterator], Callable[[], None]]:
+    """Send `iter(loader)` to `on_iter`, and have torch read `indices` in place of the sampler.
 
     Hooks reach into the loader, so it must stay the same object. Only its class is changed.
+
+    Returns:
+        The loader's own `__iter__`, and a function that undoes all this.
     """
     cls = type(loader)
-    overrides = {'__iter__': lambda self: open_pass(lambda: cls.__iter__(self))}
-    if loader.batch_sampler is not None:
-        overrides['_index_sampler'] = indices  # type: ignore[assignment]
+    overrides = {'__iter__': lambda self: on_iter(), '_index_sampler': indices}
     loader.__class__ = type(cls.__name__, (cls,), overrides)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         loader.__class__ = cls
         drop_workers(loader)
+
+    return functools.partial(cls.__iter__, loader), undo
+
+
+def start_fetching(iterator: Any, first_worker: int, ended: Iterable[int]) -> None:
+    """Give workers their first tasks, where the indices seemed empty when the pass was opened."""
+    for worker in ended:
+        if iterator._persistent_workers:
+            iterator._workers_status[worker] = False
+        else:
+            iterator._mark_worker_as_unavailable(worker)
+    for _ in range(first_worker):
+        next(iterator._worker_queue_idx_cycle)
+    for _ in range(iterator._prefetch_factor * iterator._num_workers):
+        iterator._try_put_index()
+
+
+def around_worker_start(
+    wrapper: Callable[[DataLoader, Callable[[], Any]], Any],
+) -> contextlib.AbstractContextManager:
+    """Have every DataLoader start its workers through `wrapper(loader, start)`."""
+    stock = DataLoader._get_iterator
+
+    def get_iterator(loader: DataLoader) -> Any:
+        start = functools.partial(stock, loader)
+        return wrapper(loader, start) if loader.num_workers else start()
+
+    return replaced(DataLoader, '_get_iterator', get_iterator)
+
+
+def let_trainer_end_workers(iterator: Any) -> None:
+    """torch and multiprocessing end a worker with SIGTERM, which a shielded one ignores."""
+    iterator_id = id(iterator)
+
+    def kill(process: Any) -> None:
+        with contextlib.suppress(ValueError):  # else torch would report the death as a crash
+            _remove_worker_pids(iterator_id)
+        process.kill()
+
+    for worker in iterator._workers:
+        worker._popen.terminate = functools.partial(kill, weakref.proxy(worker._popen))
 
 
 def keeps_workers(loader: DataLoader) -> bool:
@@ -62,10 +109,25 @@ def seed_worker(seed: int, worker: int) -> None:
     np.random.seed(_generate_state(seed, worker))
 
 
-def has_stock_iterator(loop: IterBasedTrainLoop) -> bool:
-    return type(loop.dataloader_iterator).__name__ == '_InfiniteDataloaderIterator'
+def building_batches_with(build: Callable[[DataLoader], Any]) -> contextlib.AbstractContextManager:
+    """Have an iteration loop that is built in this block get its endless iterator from `build`."""
+    return replaced(loops, '_InfiniteDataloaderIterator', build)
 
 
-def early_iterator(loop: IterBasedTrainLoop) -> Iterator | None:
-    """Return the pass that the loop opened when it was built. onedl-mmengine opens none."""
-    return loop.dataloader_iterator._iterator
+class LoopBatches(StockBatches):
+    """The iteration loop's endless iterator, with public names for its three attributes.
+
+    Hooks reach into MMEngine's, so ours keeps them where they are.
+    """
+
+    def __init__(self, loader: DataLoader, opens_pass: bool) -> None:
+        self._dataloader, self._iterator, self._epoch = loader, None, 0
+        if opens_pass:
+            super().__init__(loader)  # onedl-mmengine's opens none even so
+
+    batches: Any = property(
+        lambda self: self._iterator, lambda self, batches: setattr(self, '_iterator', batches)
+    )
+    pass_count: Any = property(
+        lambda self: self._epoch, lambda self, count: setattr(self, '_epoch', count)
+    )

@@ -3,29 +3,33 @@
 import contextlib
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mmengine.hooks import DistSamplerSeedHook
 from mmengine.runner import BaseLoop, FlexibleRunner, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
 from .strategies import DeepSpeedStrategy, FSDPStrategy
 
+_ABSENT = object()
 # The modules that have imported MMEngine's functions for checkpoint files by name.
 _USERS = ('runner.checkpoint', 'runner.runner', 'runner._flexible_runner', '_strategy.deepspeed')
 
 
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Give one object or module another attribute for a while."""
-    attributes = vars(owner)
-    hidden, attributes[name] = attributes.get(name, attributes), value
+    """Give one object, class or module another attribute for a while."""
+    hidden = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        attributes[name] = hidden
-        if hidden is attributes:
-            del attributes[name]
+        if hidden is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, hidden)
 
 
 @contextlib.contextmanager
@@ -42,14 +46,22 @@ def registered_loader(prefix: str) -> Callable:
     return CheckpointLoader._schemes[prefix]
 
 
-def calling_runner() -> Runner | None:
-    """Return the runner on whose behalf this code runs. A checkpoint loader is not told."""
+def caller(kind: Any) -> Any:
+    """Return the nearest object of this class whose method is running, if there is one.
+
+    MMEngine tells a checkpoint loader neither its runner, nor a runner which hook is saving.
+    """
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(runner := frame.f_locals.get('self'), Runner | FlexibleRunner):
-            return runner if hasattr(runner, '_hooks') else None  # it may still be being built
+        if isinstance(found := frame.f_locals.get('self'), kind):
+            return found
         frame = frame.f_back
     return None
+
+
+def calling_runner() -> Runner | None:
+    runner = caller(Runner | FlexibleRunner)
+    return runner if hasattr(runner, '_hooks') else None  # it may still be being built
 
 
 def has_train_loop(runner: Runner) -> bool:
@@ -57,13 +69,26 @@ def has_train_loop(runner: Runner) -> bool:
     return isinstance(runner._train_loop, BaseLoop)
 
 
-def is_about_to_load(runner: Runner) -> bool:
-    """Does the config's `load_from` or `resume` still have to be acted on?"""
-    return bool(runner._resume or runner._load_from) and not runner._has_loaded
+def has_loaded(runner: Runner) -> bool:
+    return runner._has_loaded
 
 
-def is_about_to_resume(runner: Runner) -> bool:
-    return bool(runner._resume) and not runner._has_loaded
+def start_settings(runner: Runner) -> tuple[bool, str | None]:
+    """Return `resume` and `load_from`. FlexibleRunner's `resume` may be the path itself."""
+    if isinstance(runner, FlexibleRunner) and isinstance(runner._resume, str):
+        return True, runner._resume
+    return bool(runner._resume), runner._load_from
+
+
+def set_start(runner: Runner, resume: bool, load_from: str | None) -> None:
+    """Say what the next `load_or_resume` does."""
+    runner._resume, runner._load_from, runner._has_loaded = resume, load_from, False
+
+
+def is_resuming(runner: Runner | None) -> bool:
+    """Is `runner.resume` running? A hook sees the same event there as for `load_from`."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_code.co_name == 'resume' and f.f_locals.get('self') is runner for f in frames)
 
 
 def is_sharding(runner: Runner | None) -> bool:
@@ -81,9 +106,33 @@ def auto_scale_lr(runner: Runner) -> dict:
     return getattr(runner, 'auto_scale_lr', None) or getattr(runner, '_auto_scale_lr', None) or {}
 
 
-def configured_seed(runner: Runner) -> int | None:
-    strategy = getattr(runner, 'strategy', None)
-    return (strategy._randomness if strategy else runner._randomness_cfg).get('seed')
+def randomness(runner: Runner) -> dict[str, Any]:
+    """Return the config's `randomness`."""
+    return dict(runner._randomness_cfg or {})
+
+
+def set_seed(runner: Runner, seed: int) -> None:
+    settings = randomness(runner) | dict(seed=seed)
+    if isinstance(runner, FlexibleRunner):
+        runner.strategy._set_randomness(**settings)
+    else:
+        runner.set_randomness(**settings)
+
+
+def rebuilt_train_loader(runner: Runner) -> Any:
+    """Return a new loader over the same data set, or None if the runner was given no config."""
+    cfg = runner._train_dataloader
+    if not isinstance(cfg, dict):
+        return None
+    # A function is not copied with the config, as a data set would be.
+    cfg = dict(cfg) | dict(dataset=dict(type=lambda: runner.train_dataloader.dataset))
+    return runner.build_dataloader(
+        cfg, runner.seed, randomness(runner).get('diff_rank_seed', False)
+    )
+
+
+def has_seed_hook(runner: Runner) -> bool:
+    return any(isinstance(hook, DistSamplerSeedHook) for hook in runner.hooks)
 
 
 def val_interval(runner: Runner) -> int:

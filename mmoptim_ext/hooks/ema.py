@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 from torch.nn.parallel import DistributedDataParallel
 
+from ..checkpoints.averaged import live_weights
 from ..checkpoints.foresight import may_save_after_validation, saves_after
 from ..checks import ConfigError, count, flag, number, some
 from ..compat.fsdp import is_sharded
@@ -31,12 +32,6 @@ from ..strategies.whole_state import OwnedPiece, WholeState
 _CHECKS: dict[str, Callable] = dict(
     momentum=number, interval=functools.partial(count, at_least=1), update_buffers=flag
 )
-
-
-def live_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Return the weights that were training, from a checkpoint of either hook."""
-    saved = checkpoint['ema_state_dict']
-    return {key.removeprefix('module.'): saved[key] for key in saved if key.startswith('module.')}
 
 
 def _pieces(runner: Runner, controller: Controller) -> Mapping[Tensor, Any]:

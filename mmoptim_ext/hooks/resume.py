@@ -1,31 +1,47 @@
 """All that a Runner needs in order to stop at any moment, and to resume safely and exactly."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from mmengine.hooks import EMAHook, Hook
-from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import HOOKS
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from torch.utils.data import DataLoader
 
-from ..checkpoints.loaders import Loader
-from ..checkpoints.version import read_record
 from ..checks import ConfigError, flag, number
-from ..compat.runners import has_train_loop, is_about_to_load, is_about_to_resume
 from ..grouping.rules.yolo import check_bias_warmup
 from ..logs import warn
-from ..registry import namesakes, register
-from ..resume.averaging import Averaging
-from ..resume.data_position import DataPosition
-from ..resume.files import Files
-from ..resume.handover import Handover
-from ..resume.local_state import Buckets, Buffers, Gradients
-from ..resume.random_state import RandomState
-from ..resume.run import Loaded, Run, RunPart
-from ..resume.signals import Signals
-from ..resume.validation import MissedValidation
+from ..registry import class_name, namesakes, register
+from ..run import patches
+from ..run.best import BestFiles
+from ..run.data_position import OtherData
+from ..run.epoch_data import EpochData
+from ..run.gradients import Buckets, Gradients
+from ..run.handover import Handover
+from ..run.identity import Identity
+from ..run.iteration_data import IterationData
+from ..run.launch import Launch, folder_of, is_training
+from ..run.model_state import Buffers, LeftOutWeights
+from ..run.part import RunPart
+from ..run.process_state import HookState, RandomState, RepeatedEpochStart
+from ..run.reporting import Reporting
+from ..run.run import Run
+from ..run.saving import Saving
+from ..run.schedule_free import ScheduleFree
+from ..run.signals import Signals
+from ..run.start import Request, how_to_go_on
+from ..run.validation import EarlyStopping, MissedValidation, ValidationWorkers
+
+
+def _data_part(runner: Runner) -> RunPart:
+    """Return the part that can follow this runner's training data."""
+    loop, is_torch = runner.train_loop, isinstance(runner.train_dataloader, DataLoader)
+    if is_torch and isinstance(loop, EpochBasedTrainLoop):
+        return EpochData()
+    return IterationData() if is_torch and isinstance(loop, IterBasedTrainLoop) else OtherData()
 
 
 @register(HOOKS)
@@ -37,9 +53,13 @@ class SafeResumeHook(Hook):
         new_schedule: Ignore the saved schedulers, and follow the config's from the present step.
         save_on_signal: On SIGTERM or Ctrl-C, save and exit. On SIGUSR1, save and go on.
         save_every_minutes: Also save whenever the last checkpoint is this old.
+        auto_resume: Go on from the work dir's newest sound checkpoint, whatever the script has
+            made of `resume`. If there is none, `load_from` gives the first weights.
+        branch_from: The same, but if there is none, resume this checkpoint of another run.
     """
 
-    priority = 'HIGHEST'  # it prepares a checkpoint for other hooks; its parts come late
+    priority = 'HIGHEST'  # it prepares a checkpoint for other hooks
+    is_our_command = False  # then the message at a stop can name our flags
 
     def __init__(
         self,
@@ -47,6 +67,8 @@ class SafeResumeHook(Hook):
         new_schedule: bool = False,
         save_on_signal: bool = True,
         save_every_minutes: float | None = None,
+        auto_resume: bool = False,
+        branch_from: str | os.PathLike | None = None,
     ) -> None:
         self.trust = flag('trust', trust)
         self.new_schedule = flag('new_schedule', new_schedule)
@@ -56,50 +78,78 @@ class SafeResumeHook(Hook):
             self.save_every_minutes = number(
                 'save_every_minutes', save_every_minutes, positive=True
             )
-        # Already here: FlexibleRunner, and runner.resume(), load before they call any hook.
-        self.loader = Loader(self.trust)
-        self.loader.install()
-        weakref.finalize(self, self.loader.remove)
-        self._handover, self._loaded = Handover(self.new_schedule), Loaded()
+        self.auto_resume = flag('auto_resume', auto_resume)
+        if not isinstance(branch_from, str | os.PathLike | None):
+            raise ConfigError(f'branch_from must be the path of a checkpoint, not {branch_from!r}.')
+        self.branch_from = os.path.expanduser(branch_from) if branch_from else None
+        self.resume_launch = Launch(weakref.proxy(self))
+        patches.install(self.resume_launch)
+        weakref.finalize(self, patches.remove, self.resume_launch)
         self._averages: dict[EMAHook, Any] = {}
 
-    def parts(self) -> list[RunPart]:
-        """Return the parts of one run. At equal priority they act in this order."""
-        files = Files()
-        parts = [RandomState(), DataPosition(self.save_on_signal), Buckets(), Gradients()]
-        parts += [Buffers(), Averaging(), files, MissedValidation()]
+    def parts(self, runner: Runner) -> list[RunPart]:
+        """Return the parts of one run, in the order in which they act at each event."""
+        launch = self.resume_launch
+        request = launch.request or Request()
+        parts = [
+            Identity(request, launch.start, folder_of(runner)),
+            launch.handover,
+            RandomState(),
+            HookState(),
+            LeftOutWeights(),
+            Buffers(),
+            Buckets(),  # before Gradients, since it clears them
+            Gradients(),
+            _data_part(runner),
+            ValidationWorkers(),
+            ScheduleFree(),
+            Saving(),
+            BestFiles(),
+            EarlyStopping(),
+            MissedValidation(),  # once everything is restored
+            RepeatedEpochStart(),
+            Reporting(),
+        ]
         if self.save_on_signal or self.save_every_minutes:
-            parts.append(Signals(files, self.save_on_signal, self.save_every_minutes))
+            advice = how_to_go_on(request, self.is_our_command, self._place_in(runner))
+            parts.append(Signals(self.save_on_signal, self.save_every_minutes, advice))
         return parts
 
+    def _place_in(self, runner: Runner) -> str | None:
+        """Return this hook's key for `--cfg-options`."""
+        places = {
+            f'default_hooks.{k}': h for k, h in (runner.cfg.get('default_hooks') or {}).items()
+        }
+        places |= {
+            f'custom_hooks.{i}': h for i, h in enumerate(runner.cfg.get('custom_hooks') or ())
+        }
+        for place, cfg in places.items():
+            if isinstance(cfg, dict) and class_name(cfg.get('type', '')) == type(self).__name__:
+                return place
+        return None
+
+    def _acts(self, runner: Runner) -> bool:
+        return patches.launch_of(runner) is self.resume_launch
+
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        """This is called for `load_from` too, so nothing is acted on before training starts."""
-        meta, record = checkpoint.get('meta', {}), read_record(checkpoint)
-        if is_about_to_resume(runner) and not ('iter' in meta and 'message_hub' in checkpoint):
-            raise ConfigError(
-                'resume=True resumes from load_from, and that file has weights but no progress. '
-                'To start from it, remove resume=True. With our commands, --resume then goes on '
-                "from the run's own latest checkpoint once there is one."
-            )
-        if not self.trust:
-            meta.pop('config', None)  # Runner.resume would run it as Python
-        caveats = self._handover.prepare(runner, checkpoint, record['parts'].get('schedules', {}))
-        # The log's epoch has not moved on yet when a checkpoint is written at an epoch's end.
-        logged = checkpoint.get('message_hub', {}).get('runtime_info', {}).get('epoch')
-        record.setdefault('mid_epoch', logged == meta.get('epoch'))
-        self._loaded = Loaded(meta.get('iter'), record, caveats)
-        for hook in runner.hooks if is_about_to_load(runner) else ():
+        if not self._acts(runner):
+            return
+        self.resume_launch.read(runner, checkpoint)
+        for hook in runner.hooks:
             # FlexibleRunner loads before EMAHook has built its model, and then has it built again.
             if isinstance(hook, EMAHook) and not hasattr(hook, 'ema_model'):
                 hook.before_run(runner)
                 self._averages[hook] = hook.ema_model
 
     def before_run(self, runner: Runner) -> None:
+        if not self._acts(runner):
+            patches.remove(self.resume_launch)
+            return
         for message in namesakes(runner.cfg):
             warn(message)
-        self.loader.install()
-        if has_train_loop(runner) and isinstance(runner.optim_wrapper, BaseOptimWrapper):
-            self._handover.introduce(runner)
+        patches.install(self.resume_launch)
+        if is_training(runner):
+            self.resume_launch.handover.introduce(runner)
             # No hook is told of an exception, and all must be undone after one too.
             loop = runner.train_loop
             if not isinstance(loop.run, functools.partial):
@@ -107,10 +157,12 @@ class SafeResumeHook(Hook):
 
     def _train(self, runner: Runner, run_loop: Callable[[], Any]) -> Any:
         del runner.train_loop.run
-        self.loader.remove()
+        launch = self.resume_launch
+        patches.remove(launch)
         self._keep_averages()
-        loaded, self._loaded = self._loaded, Loaded()
-        with Run(self.parts(), self._handover, loaded).attached(runner):
+        run = Run(runner, self.parts(runner), launch.finish(runner))
+        launch.handover = Handover()  # the run's holds the runner, which the patches must not
+        with launch.shielding(), run.attached():
             return run_loop()
 
     def before_train(self, runner: Runner) -> None:
@@ -125,7 +177,7 @@ class SafeResumeHook(Hook):
     before_val = before_test = _keep_averages
 
     def after_train(self, runner: Runner) -> None:
-        self.loader.install()  # CheckpointHook reads its last file again for `published_keys`
+        patches.install(self.resume_launch)  # CheckpointHook loads a file for `published_keys`
 
     def after_run(self, runner: Runner) -> None:
-        self.loader.remove()
+        patches.remove(self.resume_launch)

@@ -1,1 +1,1 @@
-"""Fits saved state to the present run."""
+"""Fits an optimizer's and a scheduler's saved state to this config. It knows no Runner."""

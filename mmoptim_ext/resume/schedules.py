@@ -13,7 +13,7 @@ from mmengine.optim import BaseOptimWrapper
 
 from ..checks import ConfigError
 from ..compat.schedulers import PROGRESS_KEYS, ParamScheduler, stepped
-from ..logs import log, warn
+from ..logs import log_resume, warn
 from ..runtime.part import Part
 from ..runtime.wrappers import real_groups
 from ..schedulers.base import ClosedFormScheduler
@@ -131,7 +131,7 @@ class Replay(Part):
         if self.other_kind:
             raise ConfigError(mismatch(*self.other_kind))
         if self.replays:
-            log(f"Resuming on the config's schedule, which differs: {changes}.")
+            log_resume(f"Resuming on the config's schedule, which differs: {changes}.")
             self._replay()
         elif changes and not self._is_cooling_down():
             warn(

@@ -12,7 +12,7 @@ from mmengine.runner.checkpoint import CheckpointLoader
 from toy_runs import Messages, train
 
 from mmoptim_ext import ConfigError, SafeResumeHook, load_checkpoint
-from mmoptim_ext.checkpoints.files import find_resumable
+from mmoptim_ext.checkpoints.folder import Folder
 
 
 @pytest.mark.parametrize('zipped', [True, False])
@@ -101,13 +101,13 @@ def test_the_latest_whole_checkpoint_is_found(tmp_path, pointer, expected):
     (tmp_path / 'epoch_11.pth').write_bytes(b'PK')
     (tmp_path / 'last_checkpoint').write_text(pointer)
     with Messages():
-        assert find_resumable(str(tmp_path)) == str(tmp_path / expected)
+        assert Folder(str(tmp_path)).newest() == str(tmp_path / expected)
 
 
 def test_only_the_runs_own_files_count_wherever_it_keeps_them(tmp_path):
     for name in ('run/pretrained_r50.pth', 'store/run/step_03.pth'):
         (tmp_path / name).parent.mkdir(parents=True)
         torch.save({}, tmp_path / name)
-    assert find_resumable(str(tmp_path / 'run')) is None
-    found = find_resumable(str(tmp_path / 'run'), str(tmp_path / 'store'), 'step_{:02d}.pth')
+    assert Folder(str(tmp_path / 'run')).newest() is None
+    found = Folder(str(tmp_path / 'run'), str(tmp_path / 'store'), 'step_{:02d}.pth').newest()
     assert found == str(tmp_path / 'store/run/step_03.pth')

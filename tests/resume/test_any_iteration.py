@@ -200,7 +200,7 @@ class Eager(list):
 
 
 @pytest.mark.parametrize('by_epoch', [False, True])
-def test_with_no_seed_a_sampler_is_built_again_with_the_saved_one(tmp_path, by_epoch):
+def test_with_no_seed_a_sampler_is_built_with_the_saved_one(tmp_path, by_epoch):
     overrides = {} if by_epoch else by_iteration(5, 2)
     overrides['train_dataloader'] = loader() | dict(sampler=dict(type='Eager'))
     overrides['randomness'] = dict(seed=None)
@@ -211,15 +211,11 @@ def test_with_no_seed_a_sampler_is_built_again_with_the_saved_one(tmp_path, by_e
 
 @pytest.mark.parametrize('workers', [0, 1])
 @pytest.mark.parametrize('keeps', ['nothing', 'source', 'generator'])
-def test_with_no_seed_any_sampler_is_exact_or_says_what_makes_it_so(tmp_path, keeps, workers):
+def test_with_no_seed_any_sampler_is_exact(tmp_path, keeps, workers):
     data = loader(workers=workers) | dict(sampler=dict(type='Forgetful', keeps=keeps))
     overrides = by_iteration(5, 2) | dict(train_dataloader=data, randomness=dict(seed=None))
     whole = train(tmp_path, **overrides)
     resumed = train(tmp_path / 'unseeded', tmp_path / 'iter_2.pth', **overrides)
-    if keeps != 'nothing':
-        assert f'set randomness=dict(seed={whole.seed})' in log_of(resumed)
-        overrides['randomness'] = dict(seed=whole.seed)
-        resumed = train(tmp_path / 'seeded', tmp_path / 'iter_2.pth', **overrides)
     assert_same_weights(resumed, whole)
     assert 'not exact' not in log_of(resumed)
 
@@ -260,9 +256,8 @@ def test_format_1_reads_again_to_get_its_workers_state_back(tmp_path):
     )
     whole = train(tmp_path, **overrides)
     checkpoint = load_checkpoint(str(tmp_path / 'iter_7.pth'))
-    checkpoint['mmoptim_ext'] = dict(
-        version=1, random=[checkpoint['mmoptim_ext']['ranks'][0]['random']]
-    )
+    run = checkpoint['optimizer']['mmoptim_ext'].pop('run')
+    checkpoint['mmoptim_ext'] = dict(version=1, random=[run['ranks'][0]['random']])
     torch.save(checkpoint, tmp_path / 'old.pth')
     assert_same_weights(train(tmp_path / 'again', tmp_path / 'old.pth', **overrides), whole)
 
@@ -378,4 +373,4 @@ def test_a_resume_that_no_hook_was_told_of_still_finds_its_place_in_the_data(tmp
     runner = make_runner(tmp_path / 'again', tmp_path / 'iter_4.pth', **by_iteration(9))
     runner.hooks[0].after_load_checkpoint = lambda *args, **kwargs: None
     assert_same_weights(runner.train(), whole)
-    assert 'random state for 0 ranks' in log_of(runner)
+    assert 'has no random state' in log_of(runner)

@@ -16,7 +16,7 @@ from processes import ROOT, Job, run_ranks
 from toy_runs import VALIDATION, assert_same_weights, by_iteration, log_of, train, write_config
 
 from mmoptim_ext import ConfigError, load_checkpoint
-from mmoptim_ext.checkpoints.files import find_resumable
+from mmoptim_ext.checkpoints.folder import Folder
 from mmoptim_ext.cli import main
 
 SAFE = dict(type='SafeResumeHook')
@@ -87,13 +87,13 @@ def test_a_damaged_checkpoint_is_passed_over_in_any_script(tmp_path, damage, run
 def test_the_newest_checkpoint_wins_whatever_the_pointer_says(tmp_path):
     train(tmp_path)
     (tmp_path / 'last_checkpoint').write_text(str(tmp_path / 'epoch_3.pth'))
-    assert find_resumable(str(tmp_path)) == str(tmp_path / 'epoch_4.pth')
+    assert Folder(str(tmp_path)).newest() == str(tmp_path / 'epoch_4.pth')
     (tmp_path / '.best_loss_epoch_4.pth.partial').touch()
     runner = train(tmp_path, **epochs(1))
-    assert find_resumable(str(tmp_path)) == str(tmp_path / 'epoch_1.pth')
+    assert Folder(str(tmp_path)).newest() == str(tmp_path / 'epoch_4.pth')
     assert not list(tmp_path.glob('.*.partial'))
     log = max(tmp_path.glob('*/*.log')).read_text() + log_of(runner)
-    assert 'epoch_3.pth is from an earlier run' in log
+    assert 'epoch_4.pth is from an earlier run' in log
     assert 'pass --resume' in log
 
 
@@ -185,7 +185,7 @@ def test_one_hooks_deletions_do_not_reach_anothers_files(tmp_path):
 def test_a_run_that_went_on_without_the_hook_is_resumed_where_it_got_to(tmp_path):
     train(tmp_path, **epochs(1))
     train(tmp_path, custom_hooks=[], **saving(interval=3), **epochs(3))
-    assert find_resumable(str(tmp_path)) == str(tmp_path / 'epoch_3.pth')
+    assert Folder(str(tmp_path)).newest() == str(tmp_path / 'epoch_3.pth')
 
 
 @HOOKS.register_module(force=True)

@@ -53,7 +53,7 @@ def test_a_signal_saves_once_and_loses_nothing(tmp_path, runner_type, sent, file
     with pytest.raises(SystemExit, match=str(status)):
         runner.train()
     assert names(tmp_path) == files
-    assert 'the same command with --resume' in log_of(runner)
+    assert 'custom_hooks.0.auto_resume=True' in log_of(runner)
     resumed = train(tmp_path, resume=True, custom_hooks=[SAFE, EMA], **shared)
     assert len(runner.recorder.lr) + len(resumed.recorder.lr) == 24
     assert_same_weights(resumed, whole)

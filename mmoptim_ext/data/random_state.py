@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.device import get_device
-from mmengine.runner import Runner
-
-from .run import RunPart
 
 
 def capture(device: bool = True) -> dict[str, Any]:
@@ -45,29 +42,3 @@ def preserved() -> Iterator[None]:
         yield
     finally:
         restore(state)
-
-
-class RandomState(RunPart):
-    """Resumes the generators. Validation leaves them as they were, since a resume may skip it."""
-
-    name = 'random'
-    _before_validation: dict | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._before_validation or capture()
-
-    def before_train(self, runner: Runner) -> None:
-        if self.saved:
-            restore(self.saved)
-
-    def before_train_epoch(self, runner: Runner) -> None:
-        if self.saved and self.run.repeats_epoch_start:
-            restore(self.saved)
-
-    def before_val(self, runner: Runner) -> None:
-        self._before_validation = capture()
-
-    def after_val(self, runner: Runner) -> None:
-        if self._before_validation is not None:
-            restore(self._before_validation)
-        self._before_validation = None

@@ -1,0 +1,1 @@
+"""A pass over a DataLoader, its workers and the random generators. It knows no Runner."""

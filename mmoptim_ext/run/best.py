@@ -1,0 +1,52 @@
+"""A checkpoint knows the best and the last file by their paths in the run that wrote it."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+from mmengine.dist import is_main_process
+from mmengine.hooks import CheckpointHook
+
+from ..checkpoints.files import write_atomically
+from ..checkpoints.foresight import checkpoint_hooks
+from . import ranks
+from .part import RunPart
+from .saving import is_local
+
+
+class BestFiles(RunPart):
+    """Points CheckpointHook to this run's folder, so that a branch leaves its parent's alone."""
+
+    def before_train(self) -> None:
+        if self.run.resume:
+            for hook in checkpoint_hooks(self.runner):
+                self._adopt(hook)
+
+    def _adopt(self, hook: CheckpointHook) -> None:
+        hub, join = self.runner.message_hub, hook.file_backend.join_path
+        if last := hub.get_info('last_ckpt'):
+            last = join(hook.out_dir, os.path.basename(last))
+            hook.last_ckpt = last if ranks.from_main(hook.file_backend.exists(last)) else None
+        # With several metrics, the hook keeps the paths in a dict and the hub's keys get a suffix.
+        several = getattr(hook, 'best_ckpt_path_dict', {})
+        places = [(several, key, f'_{key}') for key in several]
+        for paths, key, suffix in places or [(vars(hook), 'best_ckpt_path', '')]:
+            if not (theirs := paths.get(key)):
+                continue
+            paths[key] = own = join(hook.out_dir, os.path.basename(theirs))
+            hub.update_info(f'best_ckpt{suffix}', own)
+            can_copy = is_main_process() and is_local(hook) and theirs != own
+            if ranks.from_main(can_copy and not self._fetch(theirs, own)):
+                hub.pop_info(f'best_score{suffix}')
+                self.run.report.facts.append(
+                    f'the best checkpoint so far, {theirs}, is gone, so this run keeps its own '
+                    'best from now on'
+                )
+
+    def _fetch(self, theirs: str, own: str) -> bool:
+        if os.path.isfile(theirs) and not os.path.exists(own):
+            with open(theirs, 'rb') as source:
+                write_atomically(Path(own), functools.partial(shutil.copyfileobj, source))
+            self.run.report.facts.append(f'the best checkpoint so far is copied from {theirs}')
+        return os.path.exists(own)

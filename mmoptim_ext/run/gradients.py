@@ -1,0 +1,133 @@
+"""What a checkpoint needs of the backward pass: unapplied gradients, and the order of DDP's sum."""
+
+from typing import Any
+
+import torch
+from mmengine.optim import OptimWrapper
+from torch import Tensor
+
+from ..compat.ddp import bucket_order, teach_bucket_order
+from ..compat.fsdp import is_sharded
+from ..compat.wrappers import set_inner_count
+from ..grouping.tensors import list_tensors
+from ..runtime.controller import Controller
+from ..runtime.engines import engine_of
+from ..runtime.guard import Guard
+from . import ranks
+from .handover import controllers
+from .part import RunPart
+
+#: If the gradients of all ranks together are larger, a checkpoint holds only their mean.
+MOST_GRADIENT_BYTES = 256 * 2**20
+
+
+def is_inside_window(controller: Controller) -> bool:
+    """Have gradients been accumulated for an update that is still to come?"""
+    clock = controller.clock
+    done = getattr(controller.wrapper, 'inner_count', clock.iteration)
+    return done % clock.accumulation != 0 and done != clock.max_iters
+
+
+def can_save_gradients(controller: Controller) -> bool:
+    """FSDP and DeepSpeed accumulate in tensors of their own."""
+    is_stock = isinstance(controller.wrapper, OptimWrapper) and not engine_of(controller.wrapper)
+    return is_stock and not any(map(is_sharded, controller.params()))
+
+
+class Gradients(RunPart):
+    """The gradients so far, where a checkpoint falls inside an accumulation window."""
+
+    name = 'gradients'
+
+    def __init__(self) -> None:
+        self._means: dict[str, dict[str, Tensor]] = {}  # by wrapper; empty on all ranks but 0
+
+    def _unfinished(self) -> dict[str, Controller]:
+        found = controllers(self.runner).items()
+        return {name: c for name, c in found if is_inside_window(c) and can_save_gradients(c)}
+
+    def _params(self, controller: Controller) -> dict[str, Tensor]:
+        own = set(controller.params())
+        return {t.name: t.param for t in list_tensors(self.runner.model) if t.param in own}
+
+    def prepare_save(self) -> None:
+        world_size, unfinished = self.runner.world_size, self._unfinished()
+        trained = (p for c in unfinished.values() for p in c.params() if p.requires_grad)
+        if world_size > 1 and world_size * sum(p.nbytes for p in trained) > MOST_GRADIENT_BYTES:
+            self._means = {name: self._mean(self._params(c)) for name, c in unfinished.items()}
+
+    def _mean(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The update averages over ranks in any case, so the mean is right up to rounding."""
+        is_used = ranks.start_greatest(*(p.grad is not None for p in params.values()))()
+        means = {}
+        for (name, param), used in zip(params.items(), is_used):
+            if used:
+                own = torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
+                mean = ranks.mean_to_main(own)
+                if self.runner.rank == 0:
+                    means[name] = mean.to(param.dtype)
+        return means
+
+    def state_dict(self) -> dict[str, Any]:
+        windows, means, self._means = {}, self._means, {}
+        for name, controller in self._unfinished().items():
+            guard, gradients = controller.parts.get(Guard.name), means.get(name)
+            if gradients is None:
+                params = self._params(controller).items()
+                gradients = {key: p.grad.cpu() for key, p in params if p.grad is not None}
+            windows[name] = dict(
+                count=controller.wrapper.inner_count,  # type: ignore[union-attr]
+                accumulation=controller.clock.accumulation,
+                gradients=gradients,
+                is_mean=name in means,
+                guard=guard.window_state() if isinstance(guard, Guard) else None,
+            )
+        return windows
+
+    def before_train(self) -> None:
+        resume, iteration = self.run.resume, self.runner.iter
+        if resume is None:
+            return
+        for name, controller in controllers(self.runner).items():
+            window, accumulation = self.saved.get(name), controller.clock.accumulation
+            if window and window['accumulation'] == accumulation and not resume.is_refitted:
+                if window.get('is_mean'):
+                    window = window | dict(gradients=resume.of_rank_0(self.name)[name]['gradients'])
+                self._restore(controller, window)
+            elif window or (iteration % accumulation and iteration < self.runner.max_iters):
+                resume.report.inexact('the gradients of its last accumulation window are lost')
+
+    def _restore(self, controller: Controller, window: dict[str, Any]) -> None:
+        set_inner_count(controller.wrapper, window['count'])  # an OptimWrapperDict does not
+        for name, param in self._params(controller).items():
+            if name in window['gradients']:
+                param.grad = window['gradients'][name].to(param, copy=True)
+        if window['guard'] and isinstance(guard := controller.parts.get(Guard.name), Guard):
+            guard.load_window_state(window['guard'])
+        self.run.report.restored.append('the gradients of the unfinished accumulation window')
+        if window.get('is_mean'):
+            self.run.report.inexact(
+                'the unfinished gradients were large, and were saved as their mean over ranks, '
+                'so the next update is right only up to rounding'
+            )
+
+
+class Buckets(RunPart):
+    """The order of DDP's gradients in its buckets, which decides how 3 or more ranks round a sum.
+
+    DDP learns it from the first backward pass, so a resumed run would make that one in another.
+    """
+
+    name = 'buckets'
+    order: list[int] | None = None
+
+    def prepare_save(self) -> None:
+        if self.order is None and self.runner.world_size > 2:
+            self.order = bucket_order(self.runner.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(order=self.order) if self.order else {}
+
+    def before_train(self) -> None:
+        if self.saved:
+            teach_bucket_order(self.runner.model, self.saved['order'])

@@ -1,0 +1,146 @@
+"""Tells the controllers what only a Runner knows: its schedulers, its lengths, `auto_scale_lr`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmengine.optim import BaseOptimWrapper, OptimWrapperDict
+from mmengine.runner import Runner
+from mmengine.utils import is_list_of
+
+from ..compat.runners import auto_scale_lr
+from ..compat.schedulers import ParamScheduler
+from ..data.seeking import batches_before
+from ..logs import warn
+from ..resume.group_values import GroupValues
+from ..resume.schedules import Replay, describe
+from ..runtime.controller import Controller
+from ..runtime.wrappers import has_epochs, named_wrappers, real_groups
+from .data_position import has_other_batches, samples_done, saved_position
+from .part import RunPart
+from .run import Resume
+
+
+def controllers(runner: Runner) -> dict[str, Controller]:
+    return {name: Controller.of(w) for name, w in named_wrappers(runner.optim_wrapper).items()}
+
+
+def _by_wrapper(runner: Runner, item: Any) -> Mapping[str, Any]:
+    return (item or {}) if isinstance(runner.optim_wrapper, OptimWrapperDict) else {'': item}
+
+
+def _schedules(runner: Runner) -> Iterator[tuple[str, BaseOptimWrapper, list[ParamScheduler]]]:
+    for name, wrapper in named_wrappers(runner.optim_wrapper).items():
+        schedulers = _by_wrapper(runner, runner.param_schedulers).get(name)
+        if schedulers and is_list_of(schedulers, ParamScheduler):
+            yield name, wrapper, schedulers
+
+
+def _update_size(runner: Runner) -> tuple[int, int]:
+    """Return the iterations in one update, and the samples in one iteration."""
+    batch = getattr(getattr(runner.train_dataloader, 'batch_sampler', None), 'batch_size', 1)
+    counts = (controller.clock.accumulation for controller in controllers(runner).values())
+    return max(counts), int(batch) * runner.world_size
+
+
+class Handover(RunPart):
+    """Saves the config of the schedules, and sets up their replay where it has changed.
+
+    It begins its work before the run does, so its first two methods are given the runner.
+    """
+
+    def __init__(self) -> None:
+        self._configured: dict[str, dict] = {}
+        self._replays: dict[str, Replay] = {}
+        self._update: tuple[int, int] | None = None
+        self._loaded_too_early = False
+
+    def introduce(self, runner: Runner) -> None:
+        """Call this once the wrapper and the schedulers are built, and before they are loaded."""
+        self._update, scaling = _update_size(runner), auto_scale_lr(runner)
+        for controller in controllers(runner).values():
+            values = controller.parts.get('values')
+            if isinstance(values, GroupValues) and scaling.get('enable'):
+                values.scale_lr(self._update[1] / scaling['base_batch_size'])
+        for name, wrapper, schedulers in _schedules(runner):
+            Controller.of(wrapper).sign_in(*schedulers, are_all=True)
+            if name not in self._configured and not self._loaded_too_early:
+                states = [scheduler.state_dict() for scheduler in schedulers]
+                self._configured[name] = describe(states, real_groups(wrapper))
+
+    def prepare(self, runner: Runner, checkpoint: dict, resume: Resume, new_schedule: bool) -> None:
+        """Fit a checkpoint's iteration and schedulers to this run, before the Runner reads them."""
+        state = resume.record['parts'].get('schedules', {})
+        if not isinstance(runner.optim_wrapper, BaseOptimWrapper):
+            # Under runner.resume() nothing is built yet, and stock schedulers keep their settings.
+            self._configured, self._loaded_too_early = dict(state.get('configured', {})), True
+            return
+        self.introduce(runner)
+        if has_epochs(runner):
+            change = _refit_epoch(runner, checkpoint, resume)
+        else:
+            change = _refit_update(runner, checkpoint, state.get('update'))
+        resume.iteration, resume.is_refitted = checkpoint['meta']['iter'], bool(change)
+        if change:
+            resume.report.inexact(f'{change}, so the run goes on from iteration {resume.iteration}')
+        states = dict(_by_wrapper(runner, checkpoint.get('param_schedulers')))
+        for name, wrapper, schedulers in _schedules(runner):
+            saved = states.get(name) or []
+            optimizer = _by_wrapper(runner, checkpoint.get('optimizer')).get(name) or {}
+            then = state.get('configured', {}).get(name) if saved and optimizer else None
+            then = then or describe(saved, optimizer.get('param_groups', []))
+            replay = Replay(wrapper, schedulers, then, [change] if change else [], new_schedule)
+            states[name] = replay.fresh_states if replay.replays else saved
+            checkpoint['param_schedulers'] = states.get('', states)
+            self._replays[name] = replay
+
+    def before_train(self) -> None:
+        runner, replays, self._replays = self.runner, self._replays, {}
+        for name, controller in controllers(runner).items():
+            clock = controller.clock
+            clock.iteration, clock.max_iters = runner.iter, runner.max_iters
+            has_length = self.run.has_epochs
+            clock.epoch_length = len(runner.train_dataloader) if has_length else runner.max_iters
+            if self.run.resume and name in replays:
+                controller.add(replays[name])
+            controller.start()
+        scaling, (count, _) = auto_scale_lr(runner), _update_size(runner)
+        if scaling.get('enable') and count > 1:
+            base = scaling['base_batch_size']
+            warn(
+                f'auto_scale_lr goes by the samples of one iteration, and ignores that an update '
+                f'has {count}. If {base} means the samples of an update, set '
+                f'base_batch_size={base / count:g}.'
+            )
+
+    def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+        record['parts']['schedules'] = dict(configured=self._configured, update=self._update)
+
+
+def _saved_length(checkpoint: dict) -> int:
+    """Return the iterations in one epoch of the saved run. The iteration loop has one epoch."""
+    info = checkpoint.get('message_hub', {}).get('runtime_info', {})
+    return info.get('max_iters', 0) // (info.get('max_epochs') or 1)
+
+
+def _refit_epoch(runner: Runner, checkpoint: dict, resume: Resume) -> str | None:
+    """Where an epoch now has more or fewer iterations, find the one at the same place."""
+    meta, loader, before = checkpoint['meta'], runner.train_dataloader, _saved_length(checkpoint)
+    if before in (0, now := len(loader)):
+        return None
+    done = min(meta['iter'] - meta['epoch'] * before, before) * now // before
+    position = saved_position(resume)
+    if position and not position.is_finished and has_other_batches(runner, resume, position):
+        done = batches_before(loader, samples_done(runner, resume, position))
+    meta['iter'] = meta['epoch'] * now + done
+    return f'an epoch had {before} iterations and now has {now}'
+
+
+def _refit_update(runner: Runner, checkpoint: dict, update: tuple[int, int] | None) -> str | None:
+    """Where batch size was traded for gradient accumulation, keep the number of updates made."""
+    meta, (count, batch) = checkpoint['meta'], _update_size(runner)
+    old_count, old_batch = update or (count, batch)
+    same_updates = runner.max_iters * old_count == _saved_length(checkpoint) * count
+    if count == old_count or count * batch != old_count * old_batch or not same_updates:
+        return None
+    meta['iter'] = meta['iter'] // old_count * count
+    return f'an update had {old_count} iterations and now has {count}'

@@ -1,0 +1,110 @@
+"""The place in the data under the iteration loop."""
+
+import itertools
+from contextlib import ExitStack
+from typing import Any
+
+from ..compat import data
+from ..compat.runners import rebuilt_train_loader
+from ..data import random_state
+from ..data.endless import EndlessBatches
+from ..data.passes import Pass
+from ..data.position import Position
+from ..data.seeking import read_past
+from ..grouping.tensors import unwrap
+from . import ranks
+from .data_position import DataPosition, saved_position
+from .run import Resume
+
+
+class IterationData(DataPosition):
+    """Follows the iteration loop's passes. Where it cannot skip, it replays as MMEngine does."""
+
+    name = 'data'
+
+    def attach(self, stack: ExitStack) -> None:
+        loop, loader = self.runner.train_loop, self.runner.train_dataloader
+        batches = getattr(loop, 'dataloader_iterator', None)
+        if type(batches) is data.StockBatches and not loader.num_workers:
+            with random_state.preserved():  # the hook came late, but nothing has been drawn yet
+                batches = loop.dataloader_iterator = EndlessBatches(loader, True)
+        self.batches: Any = batches
+        self._first: Pass | None = None
+        if isinstance(batches, EndlessBatches):
+            self.passes = batches.passes
+            stack.callback(self._close)
+
+    def _close(self) -> None:
+        self.batches.close()
+        loop = self.runner.train_loop
+        loop.dataloader_iterator = itertools.chain.from_iterable(itertools.repeat(loop.dataloader))
+
+    def _is_followed(self) -> bool:
+        is_in_loop = getattr(self.runner.train_loop, 'dataloader_iterator', None) is self.batches
+        return (
+            is_in_loop and isinstance(self.batches, EndlessBatches) and self.batches.is_followed()
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._is_followed():
+            return {}
+        return self._state_of(first=self._first, pass_count=self.batches.pass_count)
+
+    def before_train_epoch(self) -> None:
+        resume, runner = self.run.resume, self.runner
+        if not self._is_followed():
+            self.run.report.inexact(
+                "the loop's batches cannot be followed, so MMEngine reads them again, and random "
+                'draws in the data may differ'
+            )
+        elif resume is None:
+            self._first = self.batches.first
+        else:
+            self._resume(resume, saved_position(resume, self.saved))
+            # Not every loop skips. But each calls `model.train()` before a real batch, not before.
+            model = unwrap(runner.model)  # DeepSpeed's engine never sets its own `training`
+            model.training = not runner.iter
+            self.batches.ignore(runner.iter, lambda: not model.training)
+
+    def _resume(self, resume: Resume, position: Position | None) -> None:
+        is_recut = position is not None and self._is_recut(resume, position)
+        if position and self.batches.batches is not None:  # its workers have fetched ahead
+            self._rebuild()
+        self._first = position.first if position and not is_recut else None
+        is_same = True
+        if can_seek := position is not None and self._can_seek(position):
+            self.batches.restart(position.pass_count)
+            is_same = self._seek(resume, position, is_recut)
+        # All ranks replay or none does, since a sampler may talk to the others as it is built.
+        can_replay = self._first is not None and not resume.has_other_seed
+        if ranks.greatest(not can_seek or (can_replay and not is_same)):
+            if can_seek:
+                self._rebuild()
+            is_same = self._replay(None if is_recut else position)
+        now = self.passes.current
+        place = f'pass {self.batches.pass_count + 1}, after {now.samples or now.batches} samples'
+        self._report_place(place, position, is_same)
+
+    def _rebuild(self) -> None:
+        """Get fresh samplers from the config. A loader that was given as an object has to serve."""
+        self.batches.close()
+        loop = self.runner.train_loop
+        with random_state.preserved():
+            loop.dataloader = rebuilt_train_loader(self.runner) or loop.dataloader
+        self.batches = loop.dataloader_iterator = EndlessBatches(loop.dataloader, False)
+        self.passes = self.batches.passes
+
+    def _replay(self, position: Position | None) -> bool:
+        """Load all batches since the start. Return whether the indices were the saved run's."""
+        passes = self.passes
+        if position:
+            first = {0: position.first.at_start()} if position.first else {}
+            self.batches.planned = {position.pass_count: position.current.at_start()} | first
+            if not (passes.loader.num_workers or (passes.is_plain and not passes.is_stream)):
+                self._warn_of_rereading()
+        with random_state.preserved():
+            read_past(self.batches, self.runner.iter)
+        self._first = self.batches.first
+        if position is None or position.current.digest is None or passes.is_stream:
+            return True
+        return passes.current.digest == position.current.digest

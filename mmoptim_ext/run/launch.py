@@ -1,0 +1,175 @@
+"""All that comes before a run: the choice of a file, the seed, the first data and the loading."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mmengine.hooks import EMAHook
+from mmengine.optim import BaseOptimWrapper
+from mmengine.runner import Runner
+from torch.utils.data import DataLoader
+
+from ..checkpoints.averaged import live_weights
+from ..checkpoints.folder import Folder, is_mid_epoch
+from ..checkpoints.foresight import checkpoint_hooks
+from ..checkpoints.version import has_optimizer, read_run
+from ..checks import ConfigError
+from ..compat import runners
+from ..compat.data import StockBatches, building_batches_with
+from ..data.endless import EndlessBatches
+from ..data.shield import shielding_workers
+from .handover import Handover
+from .model_state import left_out
+from .report import config_changes
+from .run import Resume
+from .start import Request, Start, agree
+
+
+def is_training(runner: Runner) -> bool:
+    return runners.has_train_loop(runner) and isinstance(runner.optim_wrapper, BaseOptimWrapper)
+
+
+def folder_of(runner: Runner) -> Folder:
+    hook = next(iter(checkpoint_hooks(runner)), None)
+    return Folder(runner.work_dir, *((hook.out_dir, hook.filename_tmpl) if hook else ()))
+
+
+class Launch:
+    """Gets one runner to the start of its training loop. patches.py sends the runner here.
+
+    Args:
+        hook: The SafeResumeHook, for its arguments.
+
+    Attributes:
+        resume: What has been read from the checkpoint, if the run resumes.
+        last_path: The last file that the runner has loaded.
+    """
+
+    def __init__(self, hook: Any) -> None:
+        self.hook, self.handover = hook, Handover()
+        self.request: Request | None = None
+        self.start = Start()
+        self.resume: Resume | None = None
+        self.last_path: str | None = None
+        self._has_started = False
+
+    def shielding(self) -> contextlib.AbstractContextManager:
+        return shielding_workers() if self.hook.save_on_signal else contextlib.nullcontext()
+
+    def _decide(self, runner: Runner) -> Start:
+        """The decision stands unless the script changes its request."""
+        settings = runners.start_settings(runner)
+        request = Request(*settings, self.hook.auto_resume, self.hook.branch_from)
+        if request != self.request:
+            self.request, self.start = request, agree(request, folder_of(runner))
+        return self.start
+
+    def build_train_loop(self, runner: Runner, build: Callable[[], Any]) -> Any:
+        if runners.has_train_loop(runner):
+            return build()
+        if self.resume is not None:  # runner.resume() builds the loop as it loads
+            seed, has_position = self.resume.seed, bool(self.resume.of_rank_0('data'))
+        else:
+            start = self._decide(runner)
+            seed, has_position = start.seed, start.has_data_position
+        if seed is not None and runners.randomness(runner).get('seed') is None:
+            runners.set_seed(runner, seed)  # a sampler takes its seed when it is built
+
+        def batches(loader: Any) -> Any:
+            if isinstance(loader, DataLoader):
+                return EndlessBatches(loader, opens_pass=not has_position)
+            return StockBatches(loader)
+
+        with building_batches_with(batches), self.shielding():
+            return build()
+
+    def load_or_resume(self, runner: Runner, load: Callable[[], None]) -> None:
+        if self.resume is not None:  # FlexibleRunner does not note that it has resumed
+            return
+        if self._has_started or runners.has_loaded(runner):
+            load()
+        elif is_training(runner):
+            self._load_for_training(runner, load)
+        else:
+            if runners.start_settings(runner) == (True, None):
+                runners.set_start(runner, True, folder_of(runner).newest())
+            load()
+
+    def _load_for_training(self, runner: Runner, load: Callable[[], None]) -> None:
+        start = self._decide(runner)
+        if start.path is None or (start.keys and left_out(runner.model, start.keys)):
+            runners.set_start(runner, False, start.weights)
+            try:
+                load()
+            except FileNotFoundError as error:
+                if start.path is None:
+                    raise
+                raise ConfigError(
+                    f'{start.path} leaves out the frozen weights, which the run first loaded from '
+                    f'{start.weights}. That file is gone: set load_from to where it is now.'
+                ) from error
+        if start.path is not None:
+            runners.set_start(runner, True, start.path)
+            load()
+
+    def read(self, runner: Runner, checkpoint: dict) -> None:
+        """Take what we need from a checkpoint, and fit it to this run. Nothing acts on it yet."""
+        meta, record = checkpoint.get('meta', {}), read_run(checkpoint, take_out=True)
+        if not self.hook.trust:
+            meta.pop('config', None)  # Runner.resume would run it as Python
+        if not runners.is_resuming(runner):
+            return
+        self._refuse_bare_weights(runner, checkpoint)
+        record['mid_epoch'] = is_mid_epoch(checkpoint, record)
+        path = self.last_path if self.start.path is None else self.start.path
+        resume = Resume(path, meta['iter'], record, _saved_lr(checkpoint), meta.get('seed'))
+        self.resume, report = resume, resume.report
+        report.listen()
+        if isinstance(meta.get('cfg'), str) and runner.cfg:
+            resume.changes = config_changes(meta['cfg'], runner.cfg.pretty_text)
+        if has_optimizer(checkpoint):
+            report.restored.append('optimizer')
+        else:
+            report.inexact('it has no optimizer state')
+        seed = runners.randomness(runner).get('seed')
+        if None not in (seed, resume.seed) and seed != resume.seed:
+            resume.has_other_seed = True
+            report.inexact(
+                'the data order comes from another seed; '
+                f'set randomness=dict(seed={resume.seed}) to keep it'
+            )
+        if 'ema_state_dict' in checkpoint and not any(isinstance(h, EMAHook) for h in runner.hooks):
+            checkpoint['state_dict'].update(live_weights(checkpoint))
+            report.facts.append('the config has no EMA hook now, so the live weights go on alone')
+        self.handover.prepare(runner, checkpoint, resume, self.hook.new_schedule)
+
+    def _refuse_bare_weights(self, runner: Runner, checkpoint: Mapping[str, Any]) -> None:
+        """Released weights may still say at which iteration their own training ended."""
+        meta = checkpoint.get('meta', {})
+        has_progress = 'iter' in meta and 'message_hub' in checkpoint
+        if has_progress and is_training(runner) and not has_optimizer(checkpoint):
+            done = meta['epoch'] >= runner.max_epochs or meta['iter'] >= runner.max_iters
+            has_progress = self.start.is_newest or not done
+        if not has_progress:
+            raise ConfigError(
+                'resume=True resumes from load_from, and that file has weights but no progress. '
+                'To start from it, remove resume=True. With --resume in our commands, or with '
+                "SafeResumeHook(auto_resume=True), the run's own latest checkpoint then takes "
+                'over once there is one.'
+            )
+
+    def finish(self, runner: Runner) -> Resume | None:
+        """The loop is about to run. Return the resume, if this is one."""
+        resume, self.resume, self._has_started = self.resume, None, True
+        if resume is None and runner.iter:  # MMEngine's DeepSpeedStrategy tells no hook of it
+            resume = Resume(self.start.path, runner.iter)
+        if resume is not None:
+            self.start.path = resume.path
+        return resume
+
+
+def _saved_lr(checkpoint: Mapping[str, Any]) -> float | None:
+    saved = checkpoint.get('optimizer') or {}
+    optimizers = [saved] if 'param_groups' in saved else saved.values()
+    groups = (g for o in optimizers if isinstance(o, dict) for g in o.get('param_groups', ()))
+    return max((float(group.get('lr') or 0) for group in groups), default=None)

@@ -1,0 +1,116 @@
+"""The tensors of a model that rank 0's `state_dict` does not hold."""
+
+import zlib
+from collections.abc import Container
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from mmengine.hooks import EMAHook
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..checks import some
+from ..compat.fsdp import is_sharded
+from ..grouping.tensors import list_tensors, unwrap
+from . import ranks
+from .part import RunPart
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and not (is_lazy(tensor) or tensor.is_meta or is_sharded(tensor))
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _holds(keys: Container[str], name: str) -> bool:
+    return name in keys or f'module.{name}' in keys  # FlexibleRunner keeps DDP's prefix
+
+
+def left_out(model: nn.Module, keys: Container[str]) -> dict[str, Tensor]:
+    """Return the frozen weights that a `state_dict` with these keys lacks, as LoRA's does."""
+    frozen = (tensor for tensor in list_tensors(model) if not tensor.param.requires_grad)
+    return {tensor.name: tensor.param for tensor in frozen if not _holds(keys, tensor.name)}
+
+
+class LeftOutWeights(RunPart):
+    """Checks that frozen weights which a checkpoint leaves out are the same at the resume."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[str, int] = {}  # worked out once, since the weights are frozen
+
+    def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+        if 'ranks' not in record or not checkpoint.get('state_dict'):
+            return
+        weights = left_out(self.runner.model, checkpoint['state_dict'])
+        for name, param in weights.items():
+            if name not in self._checksums and _is_whole(param):
+                self._checksums[name] = _checksum(param)
+        record['left_out'] = {name: self._checksums.get(name) for name in weights}
+
+    def before_train(self) -> None:
+        saved = self.run.resume.record.get('left_out') if self.run.resume else None
+        if not saved or self.runner.rank:
+            return
+        for tensor in list_tensors(self.runner.model):
+            if saved.get(tensor.name) is not None and _is_whole(tensor.param):
+                self._checksums[tensor.name] = _checksum(tensor.param)
+        if others := [name for name, now in self._checksums.items() if now != saved[name]]:
+            self.run.report.inexact(
+                f'the checkpoint leaves out frozen weights ({some(others)}), and they differ from '
+                "the saved run's. Point load_from or init_cfg to the file that it started from"
+            )
+        elif len(self._checksums) == len(saved):
+            self.run.report.facts.append('the frozen weights that it leaves out are unchanged')
+
+
+class Buffers(RunPart):
+    """Saves a buffer, such as BatchNorm's statistics, wherever the weights would not restore it.
+
+    Rank 0 keeps those that have changed and are not in the `state_dict`. Any other rank keeps
+    those that differ from rank 0's.
+    """
+
+    name = 'buffers'
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """Names start with '0.' in the model, and with '1.' and so on in EMAHook's copies."""
+        averages = [hook.ema_model for hook in self.runner.hooks if isinstance(hook, EMAHook)]
+        models = [unwrap(self.runner.model), *(m for m in averages if isinstance(m, nn.Module))]
+        named = (item for i, model in enumerate(models) for item in model.named_buffers(str(i)))
+        return {name: buffer for name, buffer in named if _is_whole(buffer)}
+
+    def _checksums(self) -> dict[str, int]:
+        return {name: _checksum(buffer) for name, buffer in self._buffers().items()}
+
+    def attach(self, stack: ExitStack) -> None:
+        self._known = self._checksums()  # a resume gives a buffer this value by itself
+
+    def prepare_save(self) -> None:
+        if self.runner.world_size > 1:
+            of_rank_0 = ranks.from_main(self._checksums() if self.runner.rank == 0 else {})
+            if self.runner.rank:
+                self._known = of_rank_0
+
+    def state_dict(self) -> dict[str, Any]:
+        buffers = self._buffers().items()
+        return {n: b.detach().cpu() for n, b in buffers if _checksum(b) != self._known.get(n)}
+
+    def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+        own = record['ranks'][0].get(self.name, {}) if record.get('ranks') else {}
+        for name in list(own):
+            if not name.startswith('0.') or _holds(checkpoint.get('state_dict', ()), name[2:]):
+                del own[name]
+
+    def before_train(self) -> None:
+        if self.run.resume is None:
+            return
+        saved, buffers = self.run.resume.of_rank_0(self.name) | self.saved, self._buffers()
+        fitting = [n for n in saved if n in buffers and saved[n].shape == buffers[n].shape]
+        for name in fitting:
+            buffers[name].detach().copy_(saved[name])
+        if others := [name.partition('.')[2] for name in saved if name not in fitting]:
+            self.run.report.inexact(f'some buffers had another shape ({some(others)})')

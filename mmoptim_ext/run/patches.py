@@ -1,0 +1,95 @@
+"""What is replaced in MMEngine while a run is being set up, from the hook's construction on.
+
+No hook is called early enough: a runner opens its data, and may load, before `before_run`.
+"""
+
+import contextlib
+import functools
+import os
+import zipfile
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
+
+import torch
+from mmengine.dist import is_main_process
+from mmengine.runner import FlexibleRunner, Runner
+from mmengine.runner.checkpoint import CheckpointLoader
+
+from ..checkpoints.unpickling import load_checkpoint
+from ..compat.runners import (
+    calling_runner,
+    is_resuming,
+    is_sharding,
+    registered_loader,
+    replaced,
+)
+
+if TYPE_CHECKING:
+    from .launch import Launch
+
+_PREFIXES = ('', 'http://', 'https://')
+_installed: list['Launch'] = []  # the patches are global to the process, and shared
+_undo = contextlib.ExitStack()
+
+
+def install(launch: 'Launch') -> None:
+    if not _installed:
+        for prefix in _PREFIXES:
+            stock = registered_loader(prefix)
+            _undo.callback(CheckpointLoader.register_scheme, prefix, stock, True)
+        CheckpointLoader.register_scheme(_PREFIXES, load_from_restricted, force=True)
+        for kind in (Runner, FlexibleRunner):
+            for name in ('build_train_loop', 'load_or_resume'):
+                _undo.enter_context(replaced(kind, name, _through_launch(getattr(kind, name))))
+    if launch not in _installed:
+        _installed.append(launch)
+
+
+def remove(launch: 'Launch') -> None:
+    if launch in _installed:
+        _installed.remove(launch)
+        if not _installed:
+            _undo.close()
+
+
+def launch_of(runner: Any) -> 'Launch | None':
+    """Return the launch of the runner's first SafeResumeHook. Any further one does nothing."""
+    launches = (vars(hook).get('resume_launch') for hook in getattr(runner, 'hooks', ()))
+    return next(filter(None, launches), None)
+
+
+def _through_launch(stock: Callable) -> Callable:
+    """Send a runner's method to the `Launch` method of the same name, if the runner has one."""
+
+    @functools.wraps(stock)
+    def method(runner: Runner, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(stock, runner, *args, **kwargs)
+        launch = launch_of(runner)
+        return getattr(launch, stock.__name__)(runner, call) if launch else call()
+
+    return method
+
+
+def _download(url: str) -> str:
+    """Fetch into the folder that MMEngine's own loader uses."""
+    path = os.path.join(torch.hub.get_dir(), 'checkpoints', os.path.basename(urlparse(url).path))
+    if not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        torch.hub.download_url_to_file(url, path, progress=False)  # atomic, so ranks may race
+    return path
+
+
+def load_from_restricted(filename: str, map_location: Any = None) -> Any:
+    """Trust as the hook of the runner that is loading does; with no such hook, as the newest."""
+    filename, runner = str(filename), calling_runner()
+    path = _download(filename) if filename.startswith(('http://', 'https://')) else filename
+    launch = launch_of(runner)
+    # A Runner would put the state of all ranks on each device. Sharding copies out one's share.
+    is_zero = runner is not None and 'ZeroSharded' in str(runner.cfg.get('optim_wrapper'))
+    if launch is not None:
+        launch.last_path = filename
+        map_location = 'cpu' if is_zero or is_resuming(runner) else map_location
+    mmap = (is_sharding(runner) or (is_zero and not is_main_process())) and zipfile.is_zipfile(path)
+    trust = (launch or _installed[-1]).hook.trust
+    return load_checkpoint(path, map_location, trust=trust, mmap=mmap)
