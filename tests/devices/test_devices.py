@@ -1,0 +1,179 @@
+"""A real Runner on a device other than the CPU: a simulated one, and CUDA where there is a GPU."""
+
+import contextlib
+import math
+import warnings
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from mmengine.device import get_device
+from mmengine.hooks import Hook
+from second_device import DEVICE, second_device
+from toy_runs import VALIDATION, assert_same_weights, loader, log_of, make_runner, optim
+
+OPTIMIZERS = ['AdamW', 'FastLamb', 'FastMuon']
+CLIP = dict(clip_grad=dict(max_norm=0.5))
+
+
+@contextlib.contextmanager
+def real_cuda():
+    """Yield a list, which gets the source line of each wait that torch itself reports."""
+    waits = []
+
+    def note(message, category, filename, lineno, *_):
+        if 'synchronizing CUDA operation' in str(message):
+            waits.append(f'{filename}:{lineno}')
+
+    with warnings.catch_warnings():
+        warnings.simplefilter('always')
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode('warn')
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode('default')
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no GPU')
+on_each_device = pytest.mark.parametrize(
+    'device',
+    [
+        pytest.param(second_device, id='simulated_on_cpu'),
+        pytest.param(real_cuda, id='cuda', marks=needs_gpu),
+    ],
+)
+
+
+@pytest.mark.parametrize(
+    ('action', 'count'),
+    [
+        (lambda x: x.sum().item(), 1),
+        (lambda x: bool(x.isfinite().all()), 1),
+        (lambda x: x.tolist(), 1),
+        (lambda x: x.cpu(), 1),
+        (lambda x: x[x > 0], 1),
+        (lambda x: x.new_tensor([1.0]), 1),
+        (lambda x: x.copy_(torch.ones(2)), 1),
+        (lambda x: x.copy_(torch.ones(2), non_blocking=True), 0),
+        (lambda x: x.mul_(torch.tensor(2.0)).clamp(max=1), 0),
+    ],
+)
+@on_each_device
+def test_waits_are_counted(device, action, count):
+    with device() as waits:
+        x = torch.ones(2, device=get_device())
+        action(x)
+    assert len(waits) == count
+
+
+@pytest.mark.parametrize(
+    'action',
+    [
+        lambda x: x + torch.ones(2),
+        lambda x: torch.zeros(()).add_(x.sum()),
+        lambda x: torch._foreach_lerp_([torch.ones(2)], [x], 0.5),
+    ],
+)
+def test_mixing_the_cpu_and_the_simulated_device_fails(action):
+    with second_device(), pytest.raises(AssertionError, match='mixes devices, at test_devices'):
+        action(torch.ones(2, device=DEVICE))
+
+
+class BadBatch(Hook):
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        if runner.iter == 4:
+            data_batch['inputs'][0] = math.nan
+
+
+class Waits(Hook):
+    """Splits the list of waits at the start of each iteration."""
+
+    priority = 'HIGHEST'
+
+    def __init__(self, waits):
+        self.waits, self.by_iteration = waits, []
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        self.by_iteration.append(Counter(self.waits))
+        self.waits.clear()
+
+
+def run(folder, *hooks, resume_from=None, **overrides):
+    runner = make_runner(folder, resume_from, **overrides)
+    for hook in hooks:
+        runner.register_hook(hook)
+    runner.train()
+    return runner
+
+
+def everything(optimizer, **wrapper):
+    """Twelve iterations, with a checkpoint inside an accumulation window."""
+    rules = [
+        dict(match='embed', freeze=True),
+        dict(match='norm', freeze_until=2, freeze_stats=True),
+        dict(match='head', freeze_until=5),
+    ]
+    options = dict(type=optimizer, lr=0.01, weight_decay=0.1)
+    if optimizer == 'FastMuon':
+        options['ns_dtype'] = 'float32'
+    return dict(
+        model=dict(type='NormNet', width=16),
+        optim_wrapper=optim('LayerDecay', options, wrapper, rules=rules),
+        param_scheduler=dict(type='WarmupAnnealingLR', by_epoch=False, warmup=2),
+        train_cfg=dict(by_epoch=True, max_epochs=2),
+        default_hooks=dict(checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=3)),
+        custom_hooks=[
+            dict(type='SafeResumeHook'),
+            dict(type='FastEMAHook', momentum=0.2, update_buffers=True),
+            dict(type='OptimMonitorHook', interval=12),
+        ],
+        **VALIDATION,
+    )
+
+
+@on_each_device
+@pytest.mark.parametrize('optimizer', OPTIMIZERS)
+def test_a_run_trains_as_on_the_cpu_and_resumes_exactly(tmp_path, device, optimizer):
+    cfg = everything(optimizer, accumulative_counts=2, **CLIP)
+    with mock.patch('mmengine.device.utils.DEVICE', 'cpu'):
+        run(tmp_path / 'cpu', BadBatch(), **cfg)
+    with device():
+        whole = run(tmp_path / 'whole', BadBatch(), **cfg)
+        run(tmp_path / 'resumed', BadBatch(), resume_from=tmp_path / 'whole/iter_3.pth', **cfg)
+    assert not whole.model.head.weight.is_cpu
+    assert 'Update 3 is skipped' in log_of(whole)
+    cpu, unbroken, resumed = (
+        tmp_path / f'{name}/iter_12.pth' for name in ('cpu', 'whole', 'resumed')
+    )
+    assert_same_weights(unbroken, cpu, tolerance=1e-4)
+    assert_same_weights(resumed, unbroken)
+
+
+def steady_waits(folder, device, **cfg):
+    """Return the waits of the seventh update, with the hooks after it and the batch before it."""
+    cfg |= dict(train_dataloader=loader(size=32), train_cfg=dict(by_epoch=True, max_epochs=1))
+    cfg |= dict(default_hooks=dict(checkpoint=None), val_cfg=None)
+    cfg |= dict(val_dataloader=None, val_evaluator=None)
+    with device() as waits:
+        run(folder, counts := Waits(waits), **cfg)
+    return counts.by_iteration[-1]
+
+
+@on_each_device
+@pytest.mark.parametrize('clipping', [{}, CLIP], ids=['plain', 'clipped'])
+@pytest.mark.parametrize('optimizer', OPTIMIZERS)
+def test_an_update_waits_no_more_than_stock_adamw(tmp_path, device, optimizer, clipping):
+    wrapper = dict(optimizer=dict(type='AdamW'), **clipping)
+    stock = steady_waits(tmp_path / 'stock', device, optim_wrapper=wrapper, custom_hooks=[])
+    ours = steady_waits(tmp_path / 'ours', device, **everything(optimizer, **clipping))
+    # Stock copies the inputs and the target, and logs the loss and the norm.
+    assert stock.total() == 3 + bool(clipping), stock
+    assert ours.total() <= stock.total(), ours
+
+
+@on_each_device
+def test_a_guard_with_no_clipping_waits_once_for_its_norm(tmp_path, device):
+    waits = steady_waits(tmp_path, device, **everything('AdamW', skip_bad_updates=True))
+    assert waits.total() == 4, waits
