@@ -48,6 +48,7 @@ nav:
       - docs/schedules.md
       - docs/muon.md
       - docs/checkpoints.md
+      - docs/long_runs.md
       - docs/weights.md
       - docs/distributed.md
       - docs/recipes.md

@@ -42,6 +42,8 @@ class RandomState(RunPart):
 
     def before_val(self) -> None:
         self._before_validation = capture()
+        if self.saved and self.run.repeats_epoch_start:  # it is the one that the checkpoint missed
+            restore(self.saved)
 
     def after_val(self) -> None:
         if self._before_validation is not None:
