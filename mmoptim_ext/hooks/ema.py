@@ -216,7 +216,8 @@ class FastEMAHook(EMAHook):
     def _resume(self, runner: Runner, loaded: Mapping[str, Any]) -> None:
         average, live, averaged = self.ema_model, loaded['live'], loaded['averaged']
         keys = {slot: key for key, slot in self._find(runner, live) if key in averaged}
-        missing = [slot.names[0] for slot in average.slots if slot not in keys]
+        trained = (s for s in average.slots if not s.is_buffer and s.source.requires_grad)
+        missing = [slot.names[0] for slot in trained if slot not in keys]
         if missing and self.strict_load:
             raise ConfigError(f'The checkpoint has no average of {some(missing)}.')
         # A weight that equals its average needs none yet, and a frozen one never will.

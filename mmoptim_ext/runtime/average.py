@@ -32,7 +32,8 @@ class Momentum:
         except (AssertionError, TypeError) as error:
             raise ConfigError(f'Cannot build the average {self.name}: {error}') from error
         self.start = torch.tensor([0.0, 2.0], dtype=torch.float64)
-        self(self.averaged.interval)  # a type that does not fit is refused before training
+        self.interval = self.averaged.interval
+        self(self.interval)  # a type that does not fit is refused before training
 
     def __call__(self, step: int) -> float:
         """Return how far the average moves to the weights: 1 at step 0, and 0 between intervals."""
@@ -137,6 +138,8 @@ class WeightAverage(nn.Module):
         self._waiting = [slot for slot in untracked if self.update_buffers or not slot.is_buffer]
         own = [slot for slot in self.tracked if slot.is_averaged_here]
         self._others = [slot for slot in own if not _fits_one_kernel(slot)]
+        if self.update_buffers:  # MMEngine then moves a tied tensor once for each of its names
+            self._others += [slot for slot in own for _ in slot.names[1:]]
         # The kernel's arguments are listed once. Only buffers and shards are read at each update.
         alike = [slot for slot in own if _fits_one_kernel(slot)]
         plain = [slot for slot in alike if type(slot.source) is nn.Parameter]

@@ -1,7 +1,9 @@
 """DeepSpeed. scripts/test_deepspeed.sh runs the cases that need the real one, on the CPU."""
 
 import importlib.util
+from types import SimpleNamespace
 
+import ema_cases
 import pytest
 import strategy_cases
 import torch
@@ -10,6 +12,7 @@ from mmengine.config import Config
 from strategy_cases import ESSENTIAL, FURTHER
 from toy_runs import ToyNet, build
 
+from mmoptim_ext import FastEMAHook
 from mmoptim_ext.cli import runners
 from mmoptim_ext.compat import strategies
 
@@ -41,6 +44,7 @@ def test_on_two_ranks_and_then_on_three(tmp_path, engine):
     options = dict(script=strategy_cases.__file__, DS_ACCELERATOR='cpu', TORCHDYNAMO_DISABLE='1')
     # The first run compiles DeepSpeed's CPU kernels.
     run_cases(2, tmp_path, *cases, *OWN_CASES[engine], timeout=1200, **options)
+    run_cases(2, tmp_path, f'is_refused:{engine}', **options | dict(script=ema_cases.__file__))
     resuming = [f'resumes_on_other_ranks:{other}:{engine}' for other in (*OWN_CASES, 'ddp')]
     run_cases(3, tmp_path, *resuming, **options)
 
@@ -60,6 +64,12 @@ def test_zero_3_shapes_come_from_ds_shape():
 def test_freeze_until_is_refused(engine, wrapper):
     with pytest.raises(ValueError, match=f'freeze_until cannot work under {engine}'):
         build(None, 'MAR', None, dict(type=wrapper), rules=[dict(match='head', freeze_until=1)])
+
+
+def test_the_weight_average_is_refused():
+    wrapper = build(None, 'MAR', None, dict(type='DeepSpeedOptimWrapper'))
+    with pytest.raises(ValueError, match='FastEMAHook cannot work under DeepSpeed'):
+        FastEMAHook().before_train(SimpleNamespace(optim_wrapper=wrapper, max_iters=1))
 
 
 def test_under_the_stock_wrapper_groups_can_join_a_nameless_optimizer():

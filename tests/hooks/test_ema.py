@@ -3,11 +3,13 @@
 import math
 import random
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
 from mmengine.hooks import Hook
 from mmengine.model import ExponentialMovingAverage
+from mmengine.optim import OptimWrapper
 from mmengine.registry import HOOKS, MODELS
 from toy_runs import (
     VALIDATION,
@@ -123,11 +125,12 @@ class AdapterNet(ToyNet):
 
 @MODELS.register_module(force=True)
 class LateNet(NormNet):
-    """It releases its first layer after a while, and replaces a buffer at each batch."""
+    """It releases its first layer after a while, replaces a buffer, and shares a layer."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer('seen', torch.zeros(()))
+        self.blocks[2] = self.blocks[1]
 
     def train_step(self, data, optim_wrapper):
         self.embed.requires_grad_(bool(self.seen >= 5))
@@ -199,6 +202,21 @@ def test_a_step_that_the_scaler_leaves_out_does_not_count(tmp_path, fused):
     hooks = [ema(), dict(type='Watches', nan_at=[2, 3])]
     train(tmp_path, optim_wrapper=wrapper, custom_hooks=hooks, **by_iteration(6))
     assert read(tmp_path / 'iter_6.pth')[1]['steps'] == 4
+
+
+def test_an_update_never_waits_for_the_device():
+    """Reading a value from the meta device raises an error."""
+    model = NormNet().to('meta')
+    wrapper = OptimWrapper(torch.optim.SGD(model.parameters(), lr=0.1))
+    runner = SimpleNamespace(model=model, optim_wrapper=wrapper, hooks=[], iter=0, max_iters=3)
+    hook = FastEMAHook(ema_type='MomentumAnnealingEMA', update_buffers=True)
+    hook.before_run(runner)
+    hook.before_train(runner)
+    for _ in range(3):
+        wrapper.step()
+        hook.after_train_iter(runner, 0)
+    assert hook.ema_model.steps == 3
+    assert {slot.average.device.type for slot in hook.ema_model.slots} == {'meta'}
 
 
 def test_a_frozen_base_is_neither_averaged_nor_saved_twice(tmp_path):

@@ -1,0 +1,77 @@
+"""FastEMAHook beside EMAHook, on the hooks and models of shipped configs."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from mmengine.config import Config
+from mmengine.registry import MODELS
+from toy_runs import by_iteration, make_runner, train
+
+from benchmarks.shipped_configs import import_package
+from mmoptim_ext import load_checkpoint
+
+mmdet = pytest.importorskip('mmdet')
+mmpretrain = pytest.importorskip('mmpretrain')
+
+
+def shipped(package, name):
+    return Config.fromfile(Path(package.__file__).parent / '.mim/configs' / name)
+
+
+def rtmdet():
+    from mmdet.testing import demo_mm_inputs
+
+    cfg = shipped(mmdet, 'rtmdet/rtmdet_tiny_8xb32-300e_coco.py')
+    cfg.model.backbone.init_cfg = None  # it would download
+    for part in (cfg.model.backbone, cfg.model.neck, cfg.model.bbox_head):
+        part.norm_cfg = dict(type='BN')  # SyncBN needs a GPU
+    return cfg, demo_mm_inputs(2, [[3, 64, 64]] * 2, num_items=[2, 3], use_box_type=True)
+
+
+def convnext():
+    from mmpretrain.structures import DataSample
+
+    cfg = shipped(mmpretrain, 'convnext_v2/convnext-v2-atto_32xb32_in1k.py')
+    images = torch.randint(256, (2, 3, 32, 32), generator=torch.Generator().manual_seed(0))
+    return cfg, dict(inputs=images, data_samples=[DataSample().set_gt_label(i) for i in (1, 2)])
+
+
+def assert_same_file(first, second):
+    for key in ('state_dict', 'ema_state_dict'):
+        both = (dict(load_checkpoint(str(path))[key]) for path in (first, second))
+        torch.testing.assert_close(*both, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize('recipe', [rtmdet, convnext])
+def test_changing_one_word_keeps_the_checkpoint(tmp_path, recipe):
+    cfg, batch = recipe()
+    (hook,) = (hook for hook in cfg.custom_hooks if hook.type == 'EMAHook')
+    for name in ('EMAHook', 'FastEMAHook'):
+        settings = by_iteration(4) | dict(
+            default_scope=cfg.default_scope,
+            model=cfg.model,
+            optim_wrapper=cfg.optim_wrapper,
+            custom_hooks=[dict(hook, type=name)],
+            train_dataloader=torch.utils.data.DataLoader(
+                range(4), collate_fn=lambda _: copy.deepcopy(batch)
+            ),
+        )
+        runner = make_runner(tmp_path / name, **settings)
+        runner.train()
+    assert_same_file(tmp_path / 'EMAHook/iter_4.pth', tmp_path / 'FastEMAHook/iter_4.pth')
+    saved = load_checkpoint(str(tmp_path / 'FastEMAHook/iter_4.pth'))
+    averaged, live = saved['state_dict'], saved['ema_state_dict']
+    assert sum(not averaged[key].equal(live[f'module.{key}']) for key in averaged) > 100
+
+
+@pytest.mark.parametrize('package', ['mmyolo', 'mmpose'])
+def test_other_packages_exp_momentum_ema(tmp_path, package):
+    import_package(package)
+    kind = MODELS.get(f'{package}.ExpMomentumEMA')
+    arguments = dict(ema_type=kind, momentum=0.1, gamma=3, update_buffers=True)
+    for name in ('EMAHook', 'FastEMAHook'):
+        hooks = [dict(type=name, **arguments)]
+        train(tmp_path / name, model=dict(type='NormNet'), custom_hooks=hooks, **by_iteration(8))
+    assert_same_file(tmp_path / 'EMAHook/iter_8.pth', tmp_path / 'FastEMAHook/iter_8.pth')
