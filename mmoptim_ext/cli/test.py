@@ -2,12 +2,15 @@
 
 import argparse
 import inspect
+from typing import Any
 
 from mmengine.config import Config
 from mmengine.evaluator import DumpResults
+from mmengine.hooks import EMAHook, Hook
 from mmengine.registry import HOOKS, DefaultScope
 
 from ..checks import ConfigError
+from ..hooks.ema import live_weights
 from ..registry import lookup
 from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config
 
@@ -19,11 +22,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_runner_arguments(parser)
     add = parser.add_argument
     add('checkpoint', help='the weights to evaluate')
+    add('--weights', choices=['ema', 'live'], help='the averaged weights, or those that trained')
     add('--out', metavar='FILE', help='save the predictions as a .pkl')
     add('--show-dir', metavar='DIR', help="draw the predictions, with the config's own hook")
     add('--tta', action='store_true', help="augment by the config's tta_model and tta_pipeline")
     for flag in _PACKAGE_FLAGS:
         add(flag, dest=flag, nargs='?', const=True, help=argparse.SUPPRESS)
+
+
+class _ChosenWeights(Hook):
+    """Has the runner load one of a checkpoint's two sets of weights."""
+
+    def __init__(self, choice: str) -> None:
+        self.choice = choice
+
+    def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
+        if 'ema_state_dict' not in checkpoint and self.choice == 'ema':
+            raise ConfigError(
+                '--weights ema: the checkpoint has one set of weights and no ema_state_dict. '
+                'Leave the flag out to test that set.'
+            )
+        if 'ema_state_dict' in checkpoint and self.choice == 'live':
+            checkpoint['state_dict'].update(live_weights(checkpoint))
 
 
 def _unsupported(cfg: Config, reason: str) -> ConfigError:
@@ -72,6 +92,9 @@ def run(args: argparse.Namespace) -> int:
         _draw_into(cfg, args.show_dir)
     cfg.load_from, cfg.resume = args.checkpoint, False
     with open_runner(cfg, resume_arguments(cfg, trust=args.trust_checkpoint)) as runner:
+        if args.weights:  # the config's own hook would have a say too
+            runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, EMAHook)]
+            runner.register_hook(_ChosenWeights(args.weights))
         if args.out:
             runner.test_evaluator.metrics.append(DumpResults(args.out))
         runner.test()

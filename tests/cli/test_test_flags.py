@@ -95,3 +95,25 @@ def test_show_dir_switches_the_configs_hook_on(command, tmp_path):
 def test_the_rest_points_to_the_packages_script(command, capsys, flags):
     assert command(*flags.split()) == 2
     assert 'own tools/test.py' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize('hook', [None, 'EMAHook', 'FastEMAHook'])
+@pytest.mark.parametrize(('flags', 'bias'), [('', 3), ('--weights ema', 3), ('--weights live', 0)])
+def test_weights_chooses_the_average_or_the_live_ones(command, tmp_path, hook, flags, bias):
+    averaged = command.model.state_dict()
+    live = {f'module.{key}': value for key, value in averaged.items()}
+    live |= {'steps': torch.tensor(9), 'module.head.bias': torch.zeros(1)}
+    torch.save(dict(state_dict=averaged, ema_state_dict=live), tmp_path / 'weights.pth')
+    hooks = [dict(type=hook)] if hook else []
+    assert command('--out', tmp_path / 'out.pkl', *flags.split(), custom_hooks=hooks) == 0
+    torch.nn.init.constant_(command.model.head.bias, bias)
+    x = ToyData().inputs
+    expected = [prediction['error'] for prediction in command.model(x, x.sum(1), 'predict')]
+    found = [prediction['error'] for prediction in load(tmp_path / 'out.pkl')]
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_a_checkpoint_without_an_average_has_only_live_weights(command, capsys):
+    assert command('--weights', 'live') == 0
+    assert command('--weights', 'ema') == 2
+    assert 'no ema_state_dict' in capsys.readouterr().err
