@@ -11,8 +11,7 @@ from typing import Any
 import mmcv
 import torch
 import torch.nn.functional as F
-from mmengine.dist import master_only
-from mmengine.hooks import Hook
+from mmengine.hooks import EMAHook, Hook
 from mmengine.model import BaseModel
 from mmengine.registry import HOOKS, MODELS
 from torch import Tensor, nn
@@ -101,13 +100,18 @@ class ExampleSampleHook(Hook):
     def __init__(self, rows: int = 5, zoom: int = 6) -> None:
         self.rows, self.zoom = rows, zoom
 
-    @master_only
     def after_run(self, runner: Any) -> None:
         model: Any = unwrap(runner.model)
         label = torch.arange(model.class_embed.num_embeddings, device=model.pos_embed.device)
+        averages = [hook for hook in runner.hooks if isinstance(hook, EMAHook)]
+        for hook in averages:  # this puts the averaged weights into the model, on all ranks
+            hook.before_val_epoch(runner)
         images = F.pad(model.generate(label.repeat(self.rows))[:, 0], (1, 1, 1, 1))
+        for hook in averages:
+            hook.after_val_epoch(runner)
         sheet = torch.cat([torch.cat(list(row), 1) for row in images.chunk(self.rows)])
         sheet = mmcv.imrescale(sheet.float().cpu().numpy(), self.zoom, interpolation='bicubic')
         path = os.path.join(runner.work_dir, 'samples.png')
-        mmcv.imwrite((255 * (1 - sheet.clip(0, 1))).astype('uint8'), path)
-        runner.logger.info(f'Generated digits are in {path}')
+        if runner.rank == 0:
+            mmcv.imwrite((255 * (1 - sheet.clip(0, 1))).astype('uint8'), path)
+            runner.logger.info(f'Generated digits are in {path}')
