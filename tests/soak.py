@@ -49,9 +49,12 @@ def settings(seed):
     optimizer = dict(type='AdamW', lr=0.05)
     if rng.random() < 0.3:
         optimizer |= dict(type='ZeroShardedOptimizer', optimizer_type='AdamW')
+    runner_type = rng.choice(['Runner', 'FlexibleRunner'])
+    # MMEngine's hook crashes under FlexibleRunner on several ranks.
+    average = 'FastEMAHook' if runner_type == 'FlexibleRunner' else 'EMAHook'
     return ranks, dict(
         custom_imports=dict(imports=['mmoptim_ext', 'soak']),
-        runner_type=rng.choice(['Runner', 'FlexibleRunner']),
+        runner_type=runner_type,
         model=dict(type='NormNet', dropout=0.2),
         train_dataloader=data,
         train_cfg=train_cfg,
@@ -60,7 +63,7 @@ def settings(seed):
         default_hooks=dict(checkpoint=dict(type='CheckpointHook', save_best='toy/loss', **saving)),
         custom_hooks=[
             dict(type='Diary'),
-            *[dict(type='EMAHook', momentum=0.2)] * (rng.random() < 0.4),
+            *[dict(type=average, momentum=0.2)] * (rng.random() < 0.4),
         ],
         log_processor=dict(by_epoch=loop == 'epochs'),
         **VALIDATION | dict(val_dataloader=loader(shuffle=False, workers=workers // 2)),

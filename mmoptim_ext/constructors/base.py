@@ -10,6 +10,7 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
 from ..checks import ConfigError, nearest, number, read_numbers, some, unknown
+from ..compat.runners import calling_runner
 from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
@@ -17,6 +18,7 @@ from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
 from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn, missed_norms
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, shard_groups, unwrap, walk
+from ..hooks.stock_ema import warn_of_faults
 from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
 from ..optimizers.traits import StockEngine
@@ -234,6 +236,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             controller.add(StockEngine(self.optimizer_cfg))
         # Last, so that a mistake in the config leaves the model as it was.
         controller.add(Freezing(whole, plan))
+        warn_of_faults(calling_runner(), whole)
         if is_main_process():
             for message in plan.warnings:
                 warn(message)

@@ -21,6 +21,7 @@ from ..grouping.tensors import TensorInfo, list_tensors
 from ..registry import OURS, full_name, lookup, namesakes
 from ..runtime.wrappers import named_wrappers, real_groups
 from . import schedule
+from .averaging import check_averages
 from .explanation import Explanation, Member
 from .fold import fold
 from .foreign import add_reasons
@@ -133,14 +134,17 @@ def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Expla
     notes = []
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope', 'mmengine')):
         try:
-            author, members, warnings = _read(cfg, without_weights(lambda: _build_model(cfg)))
+            model = without_weights(lambda: _build_model(cfg))
+            author, members, warnings = _read(cfg, model)
         except Exception as error:
             if not may_need_weights(error):
                 raise
-            author, members, warnings = _read(cfg, _build_model(cfg))
+            model = _build_model(cfg)
+            author, members, warnings = _read(cfg, model)
             notes.append('The model does not build on the meta device, so it was given weights.')
         explanation = Explanation(path, cfg, author, members, iters_per_epoch, warnings, notes)
         explanation.warnings += [*schedule.check(explanation), *namesakes(cfg)]
+        check_averages(explanation, model)
         _pin_names(cfg)
     if base_size := explanation.auto_scale_lr:
         notes.append(

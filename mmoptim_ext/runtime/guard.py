@@ -1,5 +1,6 @@
 """`skip_bad_updates`: one bad batch must not ruin a run."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,11 +8,13 @@ from typing import Any
 
 import torch
 from mmengine.dist import all_reduce
+from mmengine.hooks import EMAHook
 from mmengine.logging import MessageHub
 from torch import Tensor, nn
 
 from ..checks import count, flag, number, unknown
 from ..compat.fsdp import local_share
+from ..compat.runners import calling_runner
 from ..grouping.plan import Plan
 from ..logs import warn
 from .clipping import Clipping
@@ -86,6 +89,12 @@ class Guard(Part):
         self.losses: list[Tensor] = []  # since the last update; looked at only if it is bad
         self.load_state_dict({})
 
+    @functools.cached_property
+    def averaged(self) -> Statistics:
+        """EMAHook takes the statistics into its copy at each batch, before we judge the update."""
+        hooks = (h for h in getattr(calling_runner(), 'hooks', ()) if isinstance(h, EMAHook))
+        return Statistics(nn.ModuleList(h.ema_model for h in hooks if hasattr(h, 'ema_model')))
+
     def has_work(self) -> bool:
         """By default, active only with norm clipping and error_if_nonfinite=False."""
         options = getattr(self.clipping.controller.wrapper, 'clip_grad_kwargs', None) or {}
@@ -107,11 +116,13 @@ class Guard(Part):
         """Return what this rank needs to undo an accumulation window that has begun."""
         return dict(
             statistics=[t.cpu() for t in self.statistics.copy],
+            averaged=[t.cpu() for t in self.averaged.copy],
             losses=[t.cpu() for t in self.losses],
         )
 
     def load_window_state(self, state: dict[str, list[Tensor]]) -> None:
         self.statistics.copy, self.losses = state['statistics'], state['losses']
+        self.averaged.copy = state.get('averaged', [])
 
     def on_start(self) -> None:
         # Weights may have been loaded since. A script may also have run its first batch already.
@@ -122,6 +133,8 @@ class Guard(Part):
             self.statistics.copy = present
 
     def before_backward(self, loss: Tensor) -> None:
+        if not self.losses:
+            self.averaged.copy = self.averaged.take()
         self.losses.append(loss.detach())
 
     def before_update(self) -> None:
@@ -186,6 +199,7 @@ class Guard(Part):
             self.statistics.copy = self.statistics.take()
             return
         self.statistics.restore()
+        self.averaged.restore()
         self.skipped += 1
         self.in_a_row += 1
         MessageHub.get_current_instance().update_scalar('train/skipped_updates', self.skipped)

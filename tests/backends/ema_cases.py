@@ -1,5 +1,8 @@
 """Checks of FastEMAHook on every rank, with plain DDP as the oracle. See strategy_cases.py."""
 
+import contextlib
+from unittest import mock
+
 import mmengine._strategy.base
 import pytest
 import torch
@@ -7,7 +10,7 @@ import torch.distributed as dist
 from distributed_cases import CLIP, run_named_cases, sharded
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
-from strategy_cases import OddNet, first, recipe, refusal, train
+from strategy_cases import OddNet, command, first, recipe, refusal, train
 from toy_runs import VALIDATION, loader, make_runner
 
 from mmoptim_ext import FastEMAHook, load_checkpoint
@@ -83,6 +86,14 @@ def gathers_for_a_save_in_a_plain_script(folder):
         dist.barrier()
         ends.append(folder / name / 'epoch_1.pth')
     assert_same_file(*ends, 1e-6)
+
+
+def warns_of_the_stock_hook(folder, engine, words):
+    hooks, unsaved = [dict(type='EMAHook')], dict(checkpoint=None)  # rank 0 alone would crash
+    with mock.patch('mmoptim_ext.hooks.stock_ema.warn') as warn, contextlib.suppress(Exception):
+        command('train', folder, engine, custom_hooks=hooks, default_hooks=unsaved)
+    (call,) = warn.call_args_list
+    assert words in call.args[0]
 
 
 def is_refused(folder, engine):
