@@ -33,9 +33,9 @@ def set_inner_count(wrapper: BaseOptimWrapper, count: int) -> None:
 
 
 def counts_its_calls(step: _Function) -> _Function:
-    """Mark a `step` that calls `count_call`, so that MMEngine's schedulers leave it in place.
+    """Mark a `step` that calls `count_call`, so that MMEngine's schedulers do not wrap it.
 
-    What they would put around it cannot be pickled, and in a deep copy it steps the original.
+    Their wrapper cannot be pickled, and in a deep copy it would step the original optimizer.
     """
     step._with_counter = True  # type: ignore[attr-defined]
     return step

@@ -17,7 +17,7 @@ from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
 from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn, missed_norms
 from ..grouping.summary import summarize
-from ..grouping.tensors import children, join, list_tensors, shard_groups, unwrap, walk
+from ..grouping.tensors import children, join, list_tensors, modules_by_path, shard_groups, unwrap
 from ..hooks.stock_ema import warn_of_faults
 from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
@@ -99,7 +99,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             self.base_wd = spec.defaults['weight_decay'] if default is None else default
         if self.base_wd is not None:
             self.base_wd = number('optimizer.weight_decay', self.base_wd)
-        self._paramwise(spec)
+        self._paramwise(spec)  # only to find its mistakes now; `plan` reads it afresh
 
     def default_rules(self) -> list[Rule]:
         """Return the rules that make the recipe. The config's come after them."""
@@ -115,14 +115,14 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
     def _paramwise(self, spec: OptimizerSpec) -> Paramwise:
         cfg = {**self.paramwise_defaults, **self.paramwise_cfg}
         warnings = []
-        if self._has_own_add_params:  # it may read keys of its own
+        if self._has_own_add_params:  # it may read keys of its own, and give `depths` any meaning
             cfg.pop('depths', None)
             for key in [key for key in cfg if key not in PARAMWISE_KEYS]:
                 del cfg[key]
                 if meant := nearest(key, PARAMWISE_KEYS, cutoff=0.9):
                     warnings.append(f'paramwise_cfg has {key!r}. Did you mean {meant!r}?')
-        explicit_decay = self.optimizer_cfg.get('weight_decay') is not None
-        if not explicit_decay and self.base_wd and cfg.pop('flat_decay_mult', None) is not None:
+        decays_by_default = self.base_wd and self.optimizer_cfg.get('weight_decay') is None
+        if decays_by_default and cfg.pop('flat_decay_mult', None) is not None:
             warnings.append(
                 'flat_decay_mult is ignored, as in MMEngine, because the optimizer config has no '
                 f'weight_decay. Add weight_decay={self.base_wd:g} to it.'
@@ -135,7 +135,8 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
     def _plan_by_rules(self, model: nn.Module) -> Plan:
         spec = OptimizerSpec(self.optimizer_cfg)
         base = Base(self.base_lr, self.base_wd, spec.defaults | spec.arguments)
-        defaults, paramwise = [*spec.default_rules(), *self.default_rules()], self._paramwise(spec)
+        defaults = [*spec.default_rules(), *self.default_rules()]
+        paramwise = self._paramwise(spec)
         plan = make_plan(model, [*defaults, *paramwise.rules], base)
         if defaults or paramwise.cfg.keys() - {'strict', 'bypass_duplicate'}:
             require_true_shapes(plan)
@@ -150,9 +151,11 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
     def plan(self, model: nn.Module) -> Plan:
         """Say what each tensor would get, and why. The model is not changed."""
         plan = self._plan_by_rules(model)
-        if not self._has_own_add_params:
-            return plan
-        self._planned = {id(entry.tensor.param): entry for entry in plan.entries}
+        return self._plan_by_add_params(model, plan) if self._has_own_add_params else plan
+
+    def _plan_by_add_params(self, model: nn.Module, plan: Plan) -> Plan:
+        """Run a subclass's `add_params`. Our own, if it calls that, gives the values of `plan`."""
+        self._not_added = not_added = {id(entry.tensor.param): entry for entry in plan.entries}
         groups: list[dict] = []
         cfg = self.paramwise_cfg
         self.paramwise_cfg = watched = WatchedKeys(cfg)
@@ -160,14 +163,13 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             self.add_params(groups, unwrap(model))
         finally:
             self.paramwise_cfg = cfg
-            bypassed = self._planned  # the base method removes each tensor that it is called for
-            del self._planned
+            del self._not_added
         author = f'{type(self).__name__}.add_params'
         adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
-        unread = cfg.keys() - watched.read - {*STOCK_KEYS}  # it replaces those, as in MMEngine
+        unread = cfg.keys() - watched.read - {*STOCK_KEYS}  # an override drops those, as in stock
         if type(self).__init__ is not GroupedOptimWrapperConstructor.__init__:
             unread &= {'rules'}  # its own __init__ may have read the others
-        return _raise_if_strict(reconcile(adopted, plan, bypassed, unread, author), cfg)
+        return _raise_if_strict(reconcile(adopted, plan, not_added, unread, author), cfg)
 
     def add_params(
         self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None
@@ -176,12 +178,12 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
 
         This is here for subclasses that override it. Equal groups are merged afterwards.
         """
-        if not hasattr(self, '_planned'):  # called directly, so `module` is the whole model
+        if not hasattr(self, '_not_added'):  # called directly, so `module` is the whole model
             entries = self._plan_by_rules(module).entries
             params.extend(_own_group(entry) for entry in entries if not entry.frozen)
             return
         for param in module.parameters(recurse=False):
-            entry = self._planned.pop(id(param), None)  # a tied tensor is added once
+            entry = self._not_added.pop(id(param), None)  # a tied tensor is added once
             if entry is not None and not entry.frozen:
                 params.append(_own_group(entry))
         is_dcn = is_mmcv_dcn(module)
@@ -189,17 +191,16 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             self.add_params(params, child, prefix=join(prefix, name), is_dcn_module=is_dcn)
 
     def _build_members(self, model: nn.Module) -> OptimWrapperDict:
-        parts = {path: chain[-1] for path, chain in walk(unwrap(model))}
+        modules = modules_by_path(model)
         tensors = list_tensors(model)  # first, as only the whole model shows FSDP1's shapes
-        for name in self._members.keys() - parts.keys():
-            raise unknown(
-                'child of the model in optim_wrapper:', name, dict(children(unwrap(model)))
-            )
+        if missing := [name for name in self._members if name not in modules]:
+            choices = dict(children(unwrap(model)))
+            raise unknown('child of the model in optim_wrapper:', missing[0], choices)
         wrappers = {}
         for name, constructor in self._members.items():
             constructor._whole_model = model
-            wrappers[name] = constructor(parts[name])
-        covered = {id(param) for name in wrappers for param in parts[name].parameters()}
+            wrappers[name] = constructor(modules[name])
+        covered = {id(param) for name in wrappers for param in modules[name].parameters()}
         trainable = (tensor for tensor in tensors if tensor.param.requires_grad)
         if idle := [tensor.name for tensor in trainable if id(tensor.param) not in covered]:
             warn(f'No optimizer has {some(idle)}, so they will not train.')

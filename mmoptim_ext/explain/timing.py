@@ -15,14 +15,12 @@ from ..schedulers.replay import waits_for_validation
 from .explanation import Explanation, Member
 
 _ASSUMED_EPOCH = 1000
-_SHORT_EPOCH = 100
+_SHORT_EPOCH = 100  # where the length does not matter, a short epoch is quicker to step through
 ASSUMED_NOTE = f'Schedules assume {_ASSUMED_EPOCH:,} iterations an epoch; pass --iters-per-epoch.'
 
 
 @dataclass(frozen=True)
 class Duration:
-    """The length of a training run."""
-
     iterations: int
     epochs: int | None  # None under the iteration loop
     epoch_length: int

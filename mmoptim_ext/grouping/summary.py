@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from .plan import Entry, Plan
 
 _MOST_ROWS = 12
-_UPDATE_BY_USE_MUON = {True: 'Muon    ', False: 'AdamW   ', None: ''}
+_UPDATE_BY_USE_MUON: dict[object, str] = {True: 'Muon    ', False: 'AdamW   '}
 
 
 def counted(number: int, noun: str) -> str:
@@ -26,7 +26,7 @@ def _value(value: float | None) -> str:
 
 def _row(index: int, group: list[Entry]) -> str:
     first = group[0]
-    update = _UPDATE_BY_USE_MUON[first.options.get('use_muon')]
+    update = _UPDATE_BY_USE_MUON.get(first.options.get('use_muon'), '')
     name = f'[{first.group}] ' if first.group else ''
     return (
         f'{index:>5} {_value(first.lr):>10} {_value(first.weight_decay):>8} {len(group):>7,} '

@@ -112,6 +112,10 @@ def walk(
             yield from walk(child, join(path, name), chain)
 
 
+def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: chain[-1] for path, chain in walk(unwrap(model))}
+
+
 def fsdp_units(model: nn.Module) -> list[Any]:
     """Return the FSDP1 wrappers in a model, outermost first."""
     fsdp = sys.modules.get('torch.distributed.fsdp')

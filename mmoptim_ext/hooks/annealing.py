@@ -114,7 +114,7 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         log_ranges(runner)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
-        self._seek(runner.iter + 1)  # already now, as MMEngine's first hook logs the next lr
+        self._seek(runner.iter + 1)  # RuntimeInfoHook reads the next lr before our next call
         if self.steps_others:
             super().after_train_iter(runner, batch_idx, *args, **kwargs)
 

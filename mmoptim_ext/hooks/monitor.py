@@ -1,7 +1,7 @@
 """Shows what the optimizer is doing to each layer."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -21,11 +21,11 @@ from ..runtime.part import Part
 from ..runtime.wrappers import named_wrappers
 from .ranges import LogLines, log_ranges
 
-_Norms = dict[str, tuple[float, float, float]]  # of each tensor's gradient, update and weights
+_Norms = dict[Tensor, tuple[float, float, float]]  # of each tensor's gradient, update and weights
 
 
 def _norms(tensors: list[Any]) -> list[float]:
-    """Take the norms with one wait on the device. A DTensor gives that of the whole tensor."""
+    """Return each tensor's norm, synchronizing only once. A DTensor gives the whole tensor's."""
     norms = []
     for tensor in tensors:
         tensor = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
@@ -38,11 +38,8 @@ class _Probe(Part):
     """Once armed, measures the next update."""
 
     name = 'monitor'
-
-    def __init__(self, names: dict[Tensor, str]) -> None:
-        self.names = names
-        self.is_armed = False
-        self.result: _Norms | None = None
+    is_armed = False
+    result: _Norms | None = None
 
     def before_update(self) -> None:
         if self.is_armed:
@@ -56,8 +53,7 @@ class _Probe(Part):
         if self.is_armed:
             weights = _norms(self.before)
             updates = _norms([old.sub_(p.detach()) for old, p in zip(self.before, self.params)])
-            names = [self.names.get(param, 'unnamed') for param in self.params]
-            self.result = dict(zip(names, zip(self.gradients, updates, weights)))
+            self.result = dict(zip(self.params, zip(self.gradients, updates, weights)))
             self.is_armed, self.before = False, []
 
 
@@ -83,7 +79,7 @@ class OptimMonitorHook(Hook):
     def before_train(self, runner: Runner) -> None:
         self._names = {tensor.param: tensor.name for tensor in list_tensors(runner.model)}
         wrappers = named_wrappers(runner.optim_wrapper).values()
-        self._probes = [Controller.of(wrapper).add(_Probe(self._names)) for wrapper in wrappers]
+        self._probes = [Controller.of(wrapper).add(_Probe()) for wrapper in wrappers]
         self._watch_gradients()
 
     def _watch_gradients(self) -> None:
@@ -128,7 +124,7 @@ class OptimMonitorHook(Hook):
 
     def _report(self, runner: Runner, batch_idx: int, norms: _Norms) -> None:
         step = runner.iter + 1
-        in_order = {name: norms[name] for name in self._names.values() if name in norms}
+        in_order = {name: norms[param] for param, name in self._names.items() if param in norms}
         broken = [name for name, (gradient, *_) in in_order.items() if not math.isfinite(gradient)]
         if broken:
             warn(
@@ -136,8 +132,13 @@ class OptimMonitorHook(Hook):
                 f'{len(broken)}).'
             )
         self._warn_of_unused(step)
+        by_layer = defaultdict(list)
+        for name, triple in in_order.items():
+            by_layer[layer_of(name)].append(triple)
         scalars, rows = {}, []
-        for layer, gradient, ratio in _by_layer(in_order):
+        for layer, triples in by_layer.items():
+            gradient, update, weight = (math.hypot(*column) for column in zip(*triples))
+            ratio = update / weight if weight else 0.0
             scalars.update({f'grad_norm/{layer}': gradient, f'update_ratio/{layer}': ratio})
             rows.append(f'{gradient:>11.3e} {ratio:>13.3e}  {layer}')
         if rows:
@@ -148,12 +149,3 @@ class OptimMonitorHook(Hook):
             runner.visualizer.add_scalars(scalars | lines.latest, step=step)
             header = f'{"grad_norm":>11} {"update_ratio":>13}  layer'
             log('\n'.join([f'Layers at iteration {step}:', header, *rows]))
-
-
-def _by_layer(norms: _Norms) -> Iterator[tuple[str, float, float]]:
-    layers: dict[str, list[tuple[float, float, float]]] = {}
-    for name, triple in norms.items():
-        layers.setdefault(layer_of(name), []).append(triple)
-    for layer, triples in layers.items():
-        gradient, update, weight = (math.hypot(*column) for column in zip(*triples))
-        yield layer, gradient, update / weight if weight else 0.0

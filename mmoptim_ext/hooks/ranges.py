@@ -67,6 +67,7 @@ def value_ranges(wrapper: BaseOptimWrapper) -> dict[str, float]:
     # auto_scale_lr leaves out MMEngine's base-lr group, so the base is worked out from a real one.
     scaled = [group for group in groups if group.get('lr_scale')]
     if scaled:
+        # A named group may have a scheduler of its own, so prefer one without a name.
         group = min(scaled, key=lambda g: ('group_name' in g, abs(g['lr_scale'] - 1)))
         return {'base_lr': float(group['lr']) / group['lr_scale'], **ranges}
     return {'base_lr': float(wrapper.param_groups[-1]['lr']), **ranges}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from torch import nn
 
 from ..effects import Context
-from ..tensors import TensorInfo, children, join, relative, walk
+from ..tensors import TensorInfo, children, join, modules_by_path, relative
 from .maps import Tower
 from .protocols import offered_by
 from .stacks import STEM_WORDS, SeveralTowers, find_trunks
@@ -19,7 +19,7 @@ class Search:
 
     def __init__(self, context: Context, covered: Collection[TensorInfo]) -> None:
         self.context = context
-        self.modules = {path: chain[-1] for path, chain in walk(context.model)}
+        self.modules = modules_by_path(context.model)
         # The tensors that this rule will scale.
         self.active = {t for t in covered if not context.is_frozen(t) and t not in context.layered}
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ...checks import nearest, some
 from ...compat.modules import NO_DECAY_FLAG
 from ..effects import Context, Effect, Rule, Source
-from ..tensors import TensorInfo, join, walk
+from ..tensors import TensorInfo, join, modules_by_path
 from .selectors import spelling_hint
 
 
@@ -64,13 +64,13 @@ class ModelDeclared(Rule):
     """Follows every module's `no_weight_decay()` and `..._keywords()`, and a tensor's own mark."""
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        declared: dict[str, dict[str, list[str]]] = {}
-        for path, (*_, module) in walk(context.model):
+        declared: dict[str, dict[str, list[str]]] = {}  # patterns, by module path and method
+        for path, module in modules_by_path(context.model).items():
             for method in ('no_weight_decay', 'no_weight_decay_keywords'):
                 if callable(getattr(type(module), method, None) or vars(module).get(method)):
-                    entries = getattr(module, method)() or ()
-                    entries = [entries] if isinstance(entries, str) else list(entries)
-                    declared.setdefault(path, {})[method] = entries
+                    patterns = getattr(module, method)() or ()
+                    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+                    declared.setdefault(path, {})[method] = patterns
         for tensor in context.tensors:
             if getattr(tensor.param, NO_DECAY_FLAG, False):
                 yield tensor, _no_decay(f'marked with {NO_DECAY_FLAG}')
@@ -82,9 +82,9 @@ class ModelDeclared(Rule):
         """Return the outermost method that lists the tensor with this name, if any does."""
         for cut in range(len(segments)):
             path, name = '.'.join(segments[:cut]), '.'.join(segments[cut:])
-            for method, entries in declared.get(path, {}).items():
+            for method, patterns in declared.get(path, {}).items():
                 test = str.__contains__ if method.endswith('keywords') else fnmatch.fnmatchcase
-                if any(test(name, entry) for entry in entries):
+                if any(test(name, pattern) for pattern in patterns):
                     return join(path, method)
         return None
 

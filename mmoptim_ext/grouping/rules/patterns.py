@@ -12,7 +12,7 @@ _SECONDS_FOR_A_REGEX = 2
 
 
 def segment_pattern(pattern: str) -> re.Pattern:
-    """Compile a run of whole dotted segments, in which `*` stays inside its segment.
+    """Compile a pattern that matches whole dotted segments. `*` stays inside its segment.
 
     >>> [bool(segment_pattern('blocks.1').search(n)) for n in ('a.blocks.1.w', 'blocks.10.w')]
     [True, False]

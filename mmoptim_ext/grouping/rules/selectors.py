@@ -17,8 +17,8 @@ def suggest_name(pattern: str, tensors: Iterable[TensorInfo]) -> str:
     """Suggest the part of a tensor's name, of as many dotted segments, that is most alike."""
     length = pattern.strip('.').count('.') + 1
     split = [name.split('.') for tensor in tensors for name in tensor.names]
-    runs = {'.'.join(s[i : i + length]) for s in split for i in range(len(s) - length + 1)}
-    return suggest(pattern, sorted(runs))
+    pieces = {'.'.join(s[i : i + length]) for s in split for i in range(len(s) - length + 1)}
+    return suggest(pattern, sorted(pieces))
 
 
 def spelling_hint(pattern: str, context: Context, listed: Iterable[str]) -> str:
@@ -67,6 +67,7 @@ class Selector:
             names = [name for regex in self.regex for name in with_regex(regex, names)]
         if self.modules:
             names = [name for name in names if not context.classes[name].isdisjoint(self.modules)]
+        # A tied tensor is excluded as soon as one of its names is.
         excluded = {tensors[name] for text in self.exclude for name in found[text]}
         names = [name for name in names if self.min_ndim <= tensors[name].ndim <= self.max_ndim]
         selected = {name: tensors[name] for name in names if tensors[name] not in excluded}

@@ -41,43 +41,38 @@ def _full_name(tensor: TensorInfo) -> str:
     return tensor.name if '.' in tensor.name else f'.{tensor.name}'
 
 
-def _factor(key: str, factor: float) -> Effect:
+def _factor_effect(key: str, factor: float) -> Effect:
     source = Source(key=key, patterns=('conv_offset',) if key == 'dcn_offset_lr_mult' else ())
     lr_mult, decay_mult = (factor, 1) if key.endswith('lr_mult') else (1, factor)
     return Effect(reason=key, source=source, lr_mult=lr_mult, decay_mult=decay_mult)
 
 
-class StockRule(Rule):
-    """The stock keys. `option_names` are the optimizer's, to find typos in `custom_keys`."""
+def _custom_effect(key: str, cfg: Any) -> Effect:
+    label = f'custom_keys[{key!r}]'
+    if not isinstance(cfg, Mapping):
+        raise ConfigError(f'{label} must be a dict such as dict(lr_mult=0.1), not {cfg!r}.')
+    values = {name: value for name, value in cfg.items() if name in _VALUES}
+    options = {name: value for name, value in cfg.items() if name not in _VALUES}
+    source = Source(key='custom_keys', patterns=(key,))
+    return Effect(reason=label, source=source, options=options, **values)
 
-    def __init__(self, cfg: Mapping[str, Any], option_names: Collection[str] = ()) -> None:
+
+class StockRule(Rule):
+    """The stock keys. The optimizer's `option_names` serve to find typos in `custom_keys`."""
+
+    def __init__(self, cfg: Mapping[str, Any], option_names: Collection[str]) -> None:
         self.factors = {key: number(key, cfg[key]) for key in _FACTORS if key in cfg}
         self.option_names = option_names
         self.forced = flag('force_default_settings', cfg.get('force_default_settings') or False)
-        entries = cfg.get('custom_keys', {})
-        if not isinstance(entries, Mapping):
-            raise ConfigError(f'custom_keys must be a dict, not {entries!r}.')
+        custom_keys = cfg.get('custom_keys', {})
+        if not isinstance(custom_keys, Mapping):
+            raise ConfigError(f'custom_keys must be a dict, not {custom_keys!r}.')
         # The longest key wins, and of equally long ones the first in the alphabet.
-        self.custom = {
-            str(key): self._entry(str(key), entries[key])
-            for key in sorted(entries, key=lambda key: (-len(str(key)), str(key)))
-        }
-
-    @staticmethod
-    def _entry(key: str, entry: Any) -> Effect:
-        if not isinstance(entry, Mapping):
-            raise ConfigError(
-                f'custom_keys[{key!r}] must be a dict such as dict(lr_mult=0.1), not {entry!r}.'
-            )
-        return Effect(
-            reason=f'custom_keys[{key!r}]',
-            source=Source(key='custom_keys', patterns=(key,)),
-            options={k: v for k, v in entry.items() if k not in _VALUES},
-            **{k: v for k, v in entry.items() if k in _VALUES},
-        )
+        keys = sorted(custom_keys, key=lambda key: (-len(str(key)), str(key)))
+        self.custom = {str(key): _custom_effect(str(key), custom_keys[key]) for key in keys}
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        by_key = {key: _factor(key, factor) for key, factor in self.factors.items()}
+        by_key = {key: _factor_effect(key, factor) for key, factor in self.factors.items()}
         for tensor in context.tensors:
             name = _full_name(tensor)
             custom = next((effect for key, effect in self.custom.items() if key in name), None)
