@@ -3,10 +3,11 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+
+from .runners import replaced
 
 MODULE = 'transformers.modeling_utils'
 
@@ -20,12 +21,9 @@ def _from_config(cls: Any, name: str, *args: Any, config: Any = None, **kwargs: 
     return cls(config, *args, **{key: kwargs[key] for key in kwargs if key in own}).eval()
 
 
-@contextlib.contextmanager
-def no_pretrained_weights() -> Iterator[None]:
+def no_pretrained_weights() -> contextlib.AbstractContextManager:
     """Have `from_pretrained` open no weights, if transformers' models have been imported."""
-    with contextlib.ExitStack() as stack:
-        if MODULE in sys.modules:
-            base = sys.modules[MODULE].PreTrainedModel
-            stack.callback(setattr, base, 'from_pretrained', vars(base)['from_pretrained'])
-            base.from_pretrained = classmethod(_from_config)
-        yield
+    if MODULE not in sys.modules:
+        return contextlib.nullcontext()
+    base = sys.modules[MODULE].PreTrainedModel
+    return replaced(base, 'from_pretrained', classmethod(_from_config))

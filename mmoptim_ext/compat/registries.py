@@ -1,14 +1,15 @@
 """Takes part in MMEngine's registering of classes (read in 0.10.7)."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from mmengine.registry import Registry
 
+from .runners import replaced
 
-@contextlib.contextmanager
-def forcing_if(may_replace: Callable[[Registry, str, type], bool]) -> Iterator[None]:
+
+def forcing_if(may_replace: Callable[[Registry, str, type], bool]) -> AbstractContextManager:
     """Register a class as if with `force=True` wherever `may_replace(registry, name, cls)`."""
     stock = Registry._register_module
 
@@ -19,8 +20,4 @@ def forcing_if(may_replace: Callable[[Registry, str, type], bool]) -> Iterator[N
         forced = isinstance(name, str) and may_replace(self, name, module)
         stock(self, module, module_name, force or forced)
 
-    Registry._register_module = register
-    try:
-        yield
-    finally:
-        Registry._register_module = stock
+    return replaced(Registry, '_register_module', register)

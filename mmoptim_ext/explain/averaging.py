@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
 
 from mmengine.hooks import EMAHook
 from torch import nn
@@ -65,6 +64,8 @@ def check_averages(explanation: Explanation, model: nn.Module) -> None:
         cls = arguments.pop('type')
         hook = cls(**arguments)
         explanation.warnings += faults(hook, model, sharded=sharded, flexible_ddp=ddp)
-        # The stock hook also takes an `ema_type` that has no momentum.
-        with nullcontext() if isinstance(hook, FastEMAHook) else suppress(Exception):
+        try:
             _describe(explanation, hook, Momentum(hook.ema_cfg))
+        except Exception:  # the stock hook also takes an `ema_type` that has no momentum
+            if isinstance(hook, FastEMAHook):
+                raise

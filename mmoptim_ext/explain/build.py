@@ -80,7 +80,7 @@ def _add_untrained(members: list[Member], tensors: list[TensorInfo], author: str
     return []
 
 
-def _read(cfg: Config, model: nn.Module) -> tuple[str, list[Member], list[str]]:
+def _run_constructor(cfg: Config, model: nn.Module) -> tuple[str, list[Member], list[str]]:
     """Run the config's constructor. Return its full name, its optimizers, and warnings."""
     wrapper_cfg = for_cpu(copy.deepcopy(cfg.optim_wrapper))
     named = wrapper_cfg.pop('constructor', 'DefaultOptimWrapperConstructor')
@@ -135,12 +135,12 @@ def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Expla
     with DefaultScope.overwrite_default_scope(cfg.get('default_scope', 'mmengine')):
         try:
             model = without_weights(lambda: _build_model(cfg))
-            author, members, warnings = _read(cfg, model)
+            author, members, warnings = _run_constructor(cfg, model)
         except Exception as error:
             if not may_need_weights(error):
                 raise
             model = _build_model(cfg)
-            author, members, warnings = _read(cfg, model)
+            author, members, warnings = _run_constructor(cfg, model)
             notes.append('The model does not build on the meta device, so it was given weights.')
         explanation = Explanation(path, cfg, author, members, iters_per_epoch, warnings, notes)
         explanation.warnings += [*schedule.check(explanation), *namesakes(cfg)]

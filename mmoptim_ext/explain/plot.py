@@ -125,7 +125,7 @@ def _over_layers(axes: Axes, member: Member, colours: dict[float, Any]) -> None:
     axes.set_xlim(-0.6, len(layers) - 0.4)
 
 
-def _row(row: Sequence[Axes], member: Member, curves: Curves | None) -> None:
+def _draw_row(row: Sequence[Axes], member: Member, curves: Curves | None) -> None:
     groups = member.plan.groups()
     colours = _colours({lr_of(group[0]) for group in groups}, 'viridis', lightest=0.85, darkest=0.1)
     if curves is None:
@@ -156,7 +156,7 @@ def draw(explanation: Explanation, curves: list[Curves | None]) -> Figure:
         figure = Figure(figsize=(11, 3.6 * len(members) + 0.2 * len(lines)), layout='constrained')
         grid = figure.subplots(len(members), 3, squeeze=False, width_ratios=(1, 0.85, 1.2))
         for row, member, own in zip(grid, members, curves):
-            _row(row, member, own)
+            _draw_row(row, member, own)
         if lines:
             figure.suptitle('\n'.join(lines), x=0.005, ha='left', fontsize=9, color='firebrick')
     return figure

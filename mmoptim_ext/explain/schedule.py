@@ -58,10 +58,10 @@ class Curves:
         """Return the table of any key. One that no scheduler sets is constant."""
         if key in self.values:
             return self.values[key]
-        return np.tile(_row(self.groups, key), (len(self.iterations), 1))
+        return np.tile(_by_group(self.groups, key), (len(self.iterations), 1))
 
 
-def _row(groups: list[dict[str, Any]], key: str) -> list[float]:
+def _by_group(groups: list[dict[str, Any]], key: str) -> list[float]:
     """Return each group's value. Of Adam's `betas`, a momentum scheduler sets the first."""
     return [float(group[key][0] if key == 'betas' else group.get(key) or 0) for group in groups]
 
@@ -71,7 +71,7 @@ class _NoOpOptimizer(torch.optim.Optimizer):
         """Schedulers want an optimizer, but nothing is trained."""
 
 
-def _build(
+def _build_schedulers(
     explanation: Explanation, member: Member, duration: Duration
 ) -> tuple[list[dict], list[ParamScheduler]]:
     """Build the schedulers as the Runner does, but on merged groups, which step much faster."""
@@ -111,7 +111,7 @@ def check(explanation: Explanation) -> list[str]:
             return []
         for member in explanation.members:
             if member.plan.groups():
-                schedulers += _build(explanation, member, duration)[1]
+                schedulers += _build_schedulers(explanation, member, duration)[1]
     except Exception as error:
         return [_why_not_built(error, duration)]
     found = list(scheduler_warnings(schedulers, has_epochs=bool(duration.epochs)))
@@ -147,7 +147,7 @@ def _visit(schedulers: list[ParamScheduler], duration: Duration, sampled: list) 
 
 def _replay(explanation: Explanation, member: Member, duration: Duration) -> Curves | None:
     try:
-        groups, schedulers = _build(explanation, member, duration)
+        groups, schedulers = _build_schedulers(explanation, member, duration)
     except Exception as error:
         raise ConfigError(_why_not_built(error, duration)) from error
     is_stepped = hooks_of(explanation.cfg, ParamSchedulerHook)
@@ -168,7 +168,7 @@ def _replay(explanation: Explanation, member: Member, duration: Duration) -> Cur
     try:
         for _ in _visit(schedulers, duration, sampled.tolist()):
             for key in rows:
-                rows[key].append(_row(groups, key))
+                rows[key].append(_by_group(groups, key))
     except Exception as error:
         explanation.notes.append(f'A scheduler fails outside a real run: {error!r}.')
         return None

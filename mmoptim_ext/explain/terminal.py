@@ -54,7 +54,7 @@ def _show_table(console: Console, table: Table) -> None:
         print(line.rstrip(), file=console.file)
 
 
-def _number(title: str, style: str = '') -> Column:
+def _number_column(title: str, style: str = '') -> Column:
     return Column(title, justify='right', no_wrap=True, style=style)
 
 
@@ -87,12 +87,12 @@ def _groups_table(console: Console, member: Member) -> Table:
     if lines < 3:  # a list cut to two lines says less than all the names joined in one
         lines = 1
     table = _table(
-        _number('group', 'dim'),
-        _number('lr', 'cyan'),
+        _number_column('group', 'dim'),
+        _number_column('lr', 'cyan'),
         Column(style='cyan', no_wrap=True),
-        _number('decay'),
-        _number('tensors'),
-        _number('elements'),
+        _number_column('decay'),
+        _number_column('tensors'),
+        _number_column('elements'),
         Column('names'),
     )
     highest = max((lr_of(group[0]) for group in groups), default=0)
@@ -121,7 +121,7 @@ def show_groups(console: Console, explanation: Explanation) -> None:
         console.print(totals(member.plan), end='\n\n', style='dim')
         _show_table(console, _groups_table(console, member))
         if used := rules_used(member):
-            table = _table(_number('tensors'), Column('why', overflow='fold'))
+            table = _table(_number_column('tensors'), Column('why', overflow='fold'))
             for rule, tensors in used:
                 table.add_row(f'{tensors:,}', Text(rule))
             console.line()

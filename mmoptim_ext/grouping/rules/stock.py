@@ -36,7 +36,7 @@ def is_mmcv_dcn(module: nn.Module) -> bool:
     return bool(ops & {'DeformConv2d', 'ModulatedDeformConv2d'})
 
 
-def _full_name(tensor: TensorInfo) -> str:
+def _name_in_stock(tensor: TensorInfo) -> str:
     """MMEngine matches against `prefix + '.' + name`, so a root tensor reads `.cls_token`."""
     return tensor.name if '.' in tensor.name else f'.{tensor.name}'
 
@@ -74,7 +74,7 @@ class StockRule(Rule):
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
         by_key = {key: _factor_effect(key, factor) for key, factor in self.factors.items()}
         for tensor in context.tensors:
-            name = _full_name(tensor)
+            name = _name_in_stock(tensor)
             custom = next((effect for key, effect in self.custom.items() if key in name), None)
             lr_key = decay_key = None
             if by_key and (custom is None or self.forced):
@@ -110,7 +110,7 @@ class StockRule(Rule):
         return next((key for key in applies if applies[key] and key in self.factors), None)
 
     def _warn_of_unused_keys(self, context: Context) -> None:
-        names = [_full_name(tensor) for tensor in context.tensors]
+        names = [_name_in_stock(tensor) for tensor in context.tensors]
         for key, effect in self.custom.items():
             if not any(key in name for name in names):
                 hint = spelling_hint(key, context, self.custom)
