@@ -42,6 +42,7 @@ nav:
       - docs/tutorial.md
       - docs/migrating.md
       - docs/other_trainers.md
+      - docs/troubleshooting.md
   - Train:
       - docs/explain.md
       - docs/fine_tuning.md

@@ -182,3 +182,15 @@ def test_the_manuals_examples_run_and_its_links_lead_somewhere(page, tmp_path, m
             assert anchor in [
                 re.sub(r'[^\w\- ]', '', h).lower().replace(' ', '-') for h in headings
             ]
+
+
+def test_troubleshooting_quotes_real_messages():
+    def words(node):
+        if isinstance(node, ast.JoinedStr):
+            return ''.join(map(words, node.values))
+        return str(node.value) if isinstance(node, ast.Constant) else '...'
+
+    messages = '\n'.join(words(node) for tree in SOURCES.values() for node in ast.walk(tree))
+    page = (ROOT / 'docs/troubleshooting.md').read_text()
+    quotes = re.findall(r'^\| "(.*?)" \|', page, re.MULTILINE)
+    assert quotes and not [quote for quote in quotes if quote not in messages]
