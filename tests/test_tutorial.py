@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md from top to bottom."""
+"""Follows docs/tutorial.md from top to bottom, and the README's first screen."""
 
 import re
 import shlex
@@ -83,3 +83,16 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     page = (ROOT / 'docs/tutorial.md').read_text()
     assert 1 / 3 < last_number('Suggested lr:', printed) / last_number('Suggested lr:', page) < 3
     assert last_number('accuracy:', printed) == pytest.approx(last_number('accuracy:', page), abs=3)
+
+
+def test_the_readmes_config_saves_on_ctrl_c_and_goes_on_under_the_same_command(tmp_path):
+    _scripts, (_, config), (_, commands), *_ = code_blocks('README.md')
+    for name in ('configs', 'tools'):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / 'mar.py').write_text(config)
+    shorter = 'train_cfg.max_epochs=5 train_dataloader.batch_size=4 '
+    shorter += 'train_dataloader.num_batch_per_epoch=30 val_dataloader.num_batch_per_epoch=1'
+    command = f'{commands.splitlines()[-1]} --cfg-options {shorter}'
+    follow(command, f'Epoch(train) [1][30/30]\n{CTRL_C}\nrun the same command', tmp_path)
+    output = follow(command, 'Epoch(val) [5]', tmp_path)
+    assert 'Epoch(train) [1]' not in output
