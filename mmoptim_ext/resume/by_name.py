@@ -1,5 +1,6 @@
 """Makes an optimizer's saved state follow tensor names, where torch goes by position."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..checks import ConfigError, some
 from ..compat.modules import TRANSPARENT
-from ..grouping.groups import KERNEL_KEYS
+from ..grouping.groups import KERNEL_KEYS, params_of
 from ..grouping.plan import Plan
 from ..grouping.tensors import TensorInfo
 from ..logs import warn
@@ -41,8 +42,8 @@ def saved_names(group: Mapping[str, Any]) -> list[str]:
     return [group['param_name']] if 'param_name' in group else group.get('param_names', [])
 
 
-def _completed(state: dict | None, group: Mapping[str, Any]) -> dict | None:
-    """Start the moments of an option that has been turned on. torch does so only at step one."""
+def _with_missing_moments(state: dict | None, group: Mapping[str, Any]) -> dict | None:
+    """Add zero moments for an option, such as amsgrad, that the saved run had switched off."""
     for option, key, like in _OPTIONAL_MOMENTS:
         if state and group.get(option) and like in state and key not in state:
             state = state | {key: torch.zeros_like(state[like])}
@@ -130,22 +131,23 @@ class StateByName(Part):
             return
         self.saved_groups, own_groups = saved['param_groups'], optimizer.param_groups
         _check_same_optimizer(optimizer, self._saved.get('optimizer'), self.saved_groups[0])
-        found, strangers = self._match(saved)
+        found, not_in_model = self._match(saved)
         self._check_shapes(params, found, self._saved.get('shapes', {}))
-        self._report_membership(params, found, strangers)
+        self._report_membership(params, found, not_in_model)
         self.sources = [
             {self._name(p): found[p].group for p in group['params'] if p in found}
             for group in own_groups
         ]
-        indices = iter(range(len(params)))
+        indices = itertools.count()
         groups = [{**g, 'params': [next(indices) for _ in g['params']]} for g in own_groups]
         # A new tensor keeps what it has: Adagrad gives each some state from the start.
         states = [
-            _completed(found[p].state, group) if p in found else optimizer.state.get(p)
+            _with_missing_moments(found[p].state, group) if p in found else optimizer.state.get(p)
             for group in own_groups
             for p in group['params']
         ]
-        listed = {key for group in saved['param_groups'] for key in group['params']}
+        # Some optimizers also keep state under keys that stand for no tensor.
+        listed = set(params_of(saved['param_groups']))
         state = {key: value for key, value in saved['state'].items() if key not in listed}
         state.update({index: value for index, value in enumerate(states) if value})
         saved.update(state=state, param_groups=groups)
@@ -158,27 +160,27 @@ class StateByName(Part):
             listed = names_by_order(self.plan, saved)
         by_name = {name: param for param, tensor in self.tensors.items() for name in tensor.names}
         by_name.update({name: param for param, name in self.added.items()})
-        found, strangers = {}, []
+        found, not_in_model = {}, []
         for index, (names, group) in enumerate(zip(listed, groups)):
             for name, key in zip(names, group['params']):
                 bare = '.'.join(part for part in name.split('.') if part not in TRANSPARENT)
                 param = by_name.get(bare, by_name.get(bare.removeprefix('module.')))
                 item = _Saved(name, saved['state'].get(key), index)
                 if param is None:
-                    strangers.append(item)
+                    not_in_model.append(item)
                 else:
                     found[param] = item
         if not found:
             raise ConfigError(
                 "The checkpoint's optimizer state is for another model: this one has none of "
-                f'{some(item.name for item in strangers)}.'
+                f'{some(item.name for item in not_in_model)}.'
             )
-        return found, strangers
+        return found, not_in_model
 
     def _check_shapes(
         self, params: list[Tensor], found: Mapping[Tensor, _Saved], shapes: Mapping[str, Any]
     ) -> None:
-        for param in filter(found.__contains__, params):
+        for param in (param for param in params if param in found):
             name, state, _ = found[param]
             now = self._shape(param)
             before = shapes.get(name, misshapen(state or {}, now, tuple(param.shape)))
@@ -190,10 +192,10 @@ class StateByName(Part):
                 )
 
     def _report_membership(
-        self, params: list[Tensor], found: Mapping[Tensor, _Saved], strangers: list[_Saved]
+        self, params: list[Tensor], found: Mapping[Tensor, _Saved], not_in_model: list[_Saved]
     ) -> None:
         trained = set(params)
-        dropped = [item for param, item in found.items() if param not in trained] + strangers
+        dropped = [item for param, item in found.items() if param not in trained] + not_in_model
         gained = sorted(self._name(param) for param in params if param not in found)
         lost = sorted(item.name for item in dropped if item.state)
         if gained:

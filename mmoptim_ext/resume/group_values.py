@@ -1,8 +1,11 @@
-"""Applies the rule for resuming to the values in an optimizer's groups."""
+"""Resumes the values in an optimizer's groups: lr, weight decay and all other options.
+
+A value that was edited in the config is used. All others come from the checkpoint.
+"""
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from ..checks import ConfigError, some
@@ -10,14 +13,14 @@ from ..grouping.groups import FACTOR_KEYS, LABEL_KEYS
 from ..logs import log
 from ..runtime.part import Part
 from .by_name import StateByName
-from .rule import FIXED_KEYS, SavedGroup, Values, fit, is_scheduler_key, plain
+from .rule import FIXED_KEYS, SavedGroup, Values, comparable, fit, is_scheduler_key, start_values
 
 # Stock schedulers save lists with a value for each group, and zip them with the present groups.
 _START_LISTS = ('base_values', 'base_lrs')
 _OTHER_LISTS = ('min_values', 'min_lrs', 'max_lrs', 'base_momentums', 'max_momentums')
 
 
-def _settings(group: Values) -> dict[str, Any]:
+def _snapshot(group: Values) -> dict[str, Any]:
     return copy.deepcopy({key: value for key, value in group.items() if key not in FIXED_KEYS})
 
 
@@ -29,7 +32,7 @@ def _start_value(group: Values, key: str, momentum_is_beta: bool) -> Any:
 
 
 class GroupValues(Part):
-    """Records what the config gives each group, and keeps all else that a checkpoint has.
+    """Records what the config gives each group, so that a resume can tell what was edited.
 
     Args:
         names: The part that finds the saved groups of each group's tensors.
@@ -47,19 +50,21 @@ class GroupValues(Part):
     def on_attach(self) -> None:
         self.base_lr_group = getattr(self.controller.wrapper, 'base_param_settings', None)
         self._built: list[dict[str, Any]] = []
-        self._note_config()
+        self._record_config()
 
     def _groups(self, real: list[dict] | None = None) -> list[dict]:
-        """The base-lr group comes first, so that a new group shifts no other."""
+        """Return the base-lr group, then the real ones. So a new group changes no index."""
         return [self.base_lr_group or {}, *(real or self.controller.optimizer.param_groups)]
 
-    def _note_config(self) -> bool:
-        """Record new groups, and keys that new schedulers have added. Say if a key was added."""
+    def _record_config(self) -> bool:
+        """Record new groups, and keys that new schedulers have added. Return True if any has."""
         groups, found = self._groups(), False
-        self._built += map(_settings, groups[len(self._built) :])
+        self._built += map(_snapshot, groups[len(self._built) :])
         for built, group in zip(self._built, groups):
-            for key in filter(is_scheduler_key, group.keys() - built.keys() - self._progress_keys):
-                built[key], found = copy.deepcopy(group[key]), True
+            new_keys = group.keys() - built.keys() - self._progress_keys
+            for key in filter(is_scheduler_key, new_keys):
+                built[key] = copy.deepcopy(group[key])
+                found = True
         return found
 
     def _configured(self) -> list[Values]:
@@ -70,12 +75,12 @@ class GroupValues(Part):
 
     def scale_lr(self, factor: float) -> None:
         """Count the factor of `auto_scale_lr` as a part of the config."""
-        if factor != self.lr_factor:
-            self.lr_factor = factor
-            if self._sources:  # runner.resume() has loaded first, and the Runner then scaled that
-                for group, now in zip(self._groups()[1:], self._configured()[1:]):
-                    group['lr'] = now['lr']
-                self._fit(self._groups())
+        has_changed, self.lr_factor = factor != self.lr_factor, factor
+        # After `runner.resume()`, the Runner has scaled an lr that was scaled already.
+        if has_changed and self._sources:
+            for group, now in zip(self._groups()[1:], self._configured()[1:]):
+                group['lr'] = now['lr']
+            self._fit(self._groups())
 
     def _momentum_is_beta(self) -> bool:
         """MMEngine schedules `betas[0]` only if the optimizer has no option named momentum."""
@@ -96,7 +101,7 @@ class GroupValues(Part):
     def before_load(self, saved: dict[str, Any]) -> None:
         if self.names.sources is None:
             return
-        self._note_config()
+        self._record_config()
         wrapper, base = self.controller.wrapper, {}
         if wrapper is not None and wrapper.base_param_settings is not self.base_lr_group:
             # The wrapper has just put the saved base-lr group in the place of the config's.
@@ -106,7 +111,7 @@ class GroupValues(Part):
         if len(then) != len(groups):
             then = [self._infer_config(group) for group in groups]
         base_source, *real = map(SavedGroup, groups, then)
-        # A group goes by the saved groups of its own tensors first, and then by any other.
+        # For each group, list the saved groups of its own tensors first, and then all others.
         self._sources = [[base_source, *real] if base else real]
         for found in self.names.sources:
             own = [real[index] for index in dict.fromkeys(found.values())]
@@ -116,7 +121,7 @@ class GroupValues(Part):
         self._report(real)
 
     def _infer_config(self, group: Values) -> Values:
-        """Guess the config of a group in format 1, or from another constructor.
+        """Work out the config of a saved group that lacks it: format 1, or another constructor's.
 
         An option that the user never wrote counts as unchanged. A number under a key that only
         the optimizer's own code knows, such as Prodigy's `d`, counts as progress.
@@ -133,32 +138,34 @@ class GroupValues(Part):
 
     def _report(self, saved: list[SavedGroup]) -> None:
         changes: dict[str, list[str]] = defaultdict(list)
-        keys = sorted(self.controller.optimizer.defaults.keys() - FIXED_KEYS)
+        keys = self.controller.optimizer.defaults.keys() - FIXED_KEYS
         for now, found in zip(self._configured()[1:], self.names.sources or ()):
             for name, index in found.items():
                 then = saved[index].configured
-                for key in filter(then.__contains__, keys):
+                for key in sorted(keys & then.keys()):
                     start = f'initial_{key}' if f'initial_{key}' in then.keys() & now else key
-                    if (before := plain(then[start])) != (after := plain(now.get(start))):
+                    before, after = comparable(then[start]), comparable(now.get(start))
+                    if before != after:
                         changes[f'{key} {before} -> {after}'].append(name)
         if changes:
             lines = [f'  {change}: {some(names)}' for change, names in changes.items()]
             log('\n'.join(["Resuming with the config's settings, which differ:", *lines]))
 
     def on_start(self) -> None:
-        if self._note_config():  # runner.resume() builds schedulers after it loads the optimizer
+        if self._record_config():  # runner.resume() builds schedulers after it loads the optimizer
             self._fit(self._groups())
-        if self._sources and _starts(self._saved.get('configured')) != _starts(self._built):
+        if self._sources and self._has_other_starts():
             for scheduler in self.controller.schedulers(search=True):
                 _refit_lists(scheduler)
         self._sources = []
 
-
-def _starts(groups: Sequence[Values] | None) -> list[dict[str, Any]]:
-    return [{k: v for k, v in g.items() if k.startswith('initial_')} for g in groups or ()]
+    def _has_other_starts(self) -> bool:
+        saved = self._saved.get('configured', [])
+        return list(map(start_values, saved)) != list(map(start_values, self._built))
 
 
 def _refit_lists(scheduler: Any) -> None:
+    """Make the lists that a stock scheduler has loaded match the present groups."""
     groups = scheduler.optimizer.param_groups
     start = f'initial_{getattr(scheduler, "param_name", "lr")}'
     for key in vars(scheduler).keys() & _START_LISTS:

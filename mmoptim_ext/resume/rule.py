@@ -14,12 +14,14 @@ from ..grouping.groups import KERNEL_KEYS, NAME_KEYS
 
 Values = Mapping[str, Any]
 
-#: These always stay as this run has them.
+#: A checkpoint never overwrites these keys of a group.
 FIXED_KEYS = NAME_KEYS | KERNEL_KEYS
 _ABSENT = object()
 
 
 class SavedGroup(NamedTuple):
+    """A group at the time of the save, and as the saved run's config had built it."""
+
     values: Values
     configured: Values
 
@@ -30,8 +32,13 @@ def is_scheduler_key(key: str) -> bool:
     return key.startswith('initial_') or key in (*one_cycle, 'momentum')
 
 
-def plain(value: Any) -> Any:
-    """Return a value in a form that can be compared."""
+def start_values(group: Values) -> dict[str, Any]:
+    """Return `initial_lr` and the like, which schedulers record when they are built."""
+    return {key: value for key, value in group.items() if key.startswith('initial_')}
+
+
+def comparable(value: Any) -> Any:
+    """Return a value in a form in which a tensor equals a number, and a list a tuple."""
     value = value.tolist() if isinstance(value, Tensor) else value
     return tuple(value) if isinstance(value, list) else value
 
@@ -42,8 +49,9 @@ def fit(
     sources: Sequence[SavedGroup],
     momentum_is_beta: bool = False,
 ) -> None:
-    """Put the progress of `sources[0]` into a group, whose config is `now`.
+    """Copy the saved values of `sources[0]` into `group`, except those edited in the config.
 
+    `now` is the group as the present config builds it, and `then` as the saved run's config did.
     `momentum_is_beta` says that a momentum scheduler would set `betas[0]`, as it does for Adam.
 
     >>> group = dict(lr=0.01, eps=1e-6)
@@ -53,26 +61,24 @@ def fit(
     {'lr': 0.001, 'eps': 1e-06, 'step': 7}
     """
     values, then = sources[0]
-    # A scheduler that was built after training had begun is part of the config all the same.
+    # A scheduler that was built in mid-run added its keys late. They count as config too.
     added = {key: values[key] for key in now if is_scheduler_key(key) and key in values}
     then = added | dict(then)
-    scheduled = {
-        key.removeprefix('initial_') for key in (*then, *now) if key.startswith('initial_')
-    }
+    scheduled = {key.removeprefix('initial_') for key in start_values({**then, **now})}
     sets_beta = momentum_is_beta and 'momentum' in scheduled
     moving = scheduled | {'betas'} if sets_beta else scheduled
     for key in values.keys() - FIXED_KEYS - moving:
         setting = key if key in then else key.removeprefix('initial_')
-        if plain(then.get(setting, _ABSENT)) == plain(now.get(setting, _ABSENT)):
+        if comparable(then.get(setting, _ABSENT)) == comparable(now.get(setting, _ABSENT)):
             group[key] = copy.deepcopy(values[key])
     for key in scheduled:
         if f'initial_{key}' in now:
-            _keep_place(group, key, now, sources)
+            _keep_share(group, key, now, sources)
     if sets_beta and 'initial_momentum' in now:
         group['betas'] = (group['momentum'], group['betas'][1])
 
 
-def _keep_place(
+def _keep_share(
     group: dict[str, Any], key: str, now: Values, sources: Sequence[SavedGroup]
 ) -> None:
     """Keep a scheduled value at the same share of its start value.
@@ -93,5 +99,5 @@ def _keep_place(
         elif old_start:
             group[key] = start * values[key] / old_start
         else:
-            continue  # a share of 0 says nothing, so the next saved group is asked
+            continue  # a start value of 0 gives no share, so try the next saved group
         return

@@ -1,4 +1,4 @@
-"""Applies the rule for resuming to a Runner's schedulers.
+"""Resumes schedulers so that they follow the config if it was edited.
 
 A stock scheduler loads its settings along with its progress, and computes each value from the one
 before. So where the config has changed, it is started afresh and replayed up to the present.
@@ -7,6 +7,7 @@ before. So where the config has changed, it is started afresh and replayed up to
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from mmengine.optim import BaseOptimWrapper
@@ -20,6 +21,7 @@ from ..schedulers.base import ClosedFormScheduler
 from ..schedulers.kinds import kind_of_state, mismatch
 from ..schedulers.replay import iterate, waits_for_validation
 from .by_name import saved_names
+from .rule import start_values
 
 _NOT_SETTINGS = PROGRESS_KEYS | {'verbose', 'step', 'in_charge', 'settings', 'version'}
 
@@ -30,7 +32,8 @@ def describe(states: Sequence[Mapping], groups: Sequence[Mapping]) -> dict[str, 
     Before the first step, a state holds only settings. A stock checkpoint has only a later state,
     which mixes settings and progress, and is marked `has_stepped`.
     """
-    starts = [{k: v for k, v in g.items() if k.startswith(('initial_', 'param_n'))} for g in groups]
+    names = [{key: g[key] for key in ('param_name', 'param_names') if key in g} for g in groups]
+    starts = [start_values(group) | name for group, name in zip(groups, names)]
     schedulers = []
     for state in states:
         values = {**state, **state.get('settings', {}), 'kind': kind_of_state(state)}
@@ -58,16 +61,12 @@ def _changed_settings(scheduler: ParamScheduler, then: Mapping, now: Mapping) ->
             yield f'{now["kind"]} {key} {then[key]} -> {value}'
 
 
-def _starts(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key.startswith('initial_')}
-
-
 def _same_starts(then: Sequence[Mapping], now: Sequence[Mapping]) -> bool:
     """Do the tensors have the same start values, however they are grouped?"""
-    before, after = list(map(_starts, then)), list(map(_starts, now))
-    if not all('param_names' in group for group in now):  # saved groups come in by position
+    before, after = list(map(start_values, then)), list(map(start_values, now))
+    if not all('param_names' in group for group in now):  # groups are then matched by position
         return before == after
-    saved = {name: _starts(group) for group in then for name in saved_names(group)}
+    saved = {name: start_values(group) for group in then for name in saved_names(group)}
     for group, starts in zip(now, after):
         if any(saved.get(name, starts) != starts for name in group['param_names']):
             return False
@@ -76,7 +75,9 @@ def _same_starts(then: Sequence[Mapping], now: Sequence[Mapping]) -> bool:
 
 
 class Replay(Part):
-    """Made before a wrapper's state is loaded, and added once the run is known to resume.
+    """Compares the saved schedule with the config's, and replays the config's if they differ.
+
+    Make it before the wrapper's state is loaded. Add it to the controller if the run resumes.
 
     Args:
         wrapper: The wrapper, as the config has built it.
@@ -117,13 +118,14 @@ class Replay(Part):
         self.other_kind = other_kinds[0] if is_refused else None
         if new_schedule:
             self.changes = ['a new schedule was asked for']
-        # Under unchanged schedulers, a group that is as it was keeps its values.
-        self.kept = [not self.changes and group in then['groups'] for group in now['groups']]
+        # If only some groups were edited, the others keep their saved values through the replay.
+        self.is_unchanged = [not self.changes and g in then['groups'] for g in now['groups']]
         if not new_schedule and not _same_starts(then['groups'], now['groups']):
             self.changes.append('the groups or their start values')
-        is_stuck = any(map(waits_for_validation, schedulers)) and not new_schedule
-        self.replays = bool(other_kinds or (self.changes and not is_stuck))
-        self.start_values = list(map(_scheduled_values, wrapper.param_groups))
+        # ReduceOnPlateau depends on past validation results, which a replay does not have.
+        can_replay = new_schedule or not any(map(waits_for_validation, schedulers))
+        self.replays = bool(other_kinds or (self.changes and can_replay))
+        self.fresh_values = list(map(_scheduled_values, wrapper.param_groups))
 
     def on_start(self) -> None:
         self.controller.remove(self)
@@ -145,9 +147,9 @@ class Replay(Part):
     def _replay(self) -> None:
         clock, groups = self.controller.clock, self.schedulers[0].optimizer.param_groups
         kept = []
-        if 'names' in self.controller.parts:  # otherwise the saved groups came in by position
-            kept = [(g, _scheduled_values(g)) for g, keep in zip(groups, self.kept) if keep]
-        for group, values in zip(groups, self.start_values):
+        if 'names' in self.controller.parts:  # else a group may hold another one's saved values
+            kept = [(g, _scheduled_values(g)) for g in compress(groups, self.is_unchanged)]
+        for group, values in zip(groups, self.fresh_values):
             group.update(values)
         is_closed_form = all(isinstance(s, ClosedFormScheduler) for s in self.schedulers)
         # Without a saved lr, a cool-down must pass through `begin` to learn where it started.
@@ -162,6 +164,7 @@ class Replay(Part):
 
 
 def _scheduled_values(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all that schedulers may have set in a group."""
     return {
         key: value
         for key, value in group.items()

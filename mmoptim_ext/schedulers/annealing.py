@@ -90,8 +90,8 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             verbose=verbose,
         )
 
-    def _sign_in(self) -> None:
-        super()._sign_in()
+    def _register(self) -> None:
+        super()._register()
         if self.from_present:
             self.controller.add(CoolDowns())
 
@@ -115,9 +115,9 @@ class WarmupAnnealingLR(ClosedFormScheduler):
     def _warmup_steps(self, span: int) -> int:
         return self.warmup or round(self.warmup_ratio * span)
 
-    def _settings(self) -> dict[str, Any]:
+    def _saved_settings(self) -> dict[str, Any]:
         keys = ('warmup', 'warmup_ratio', 'start_ratio', 'end_ratio', 'per_update', 'from_present')
-        return super()._settings() | {key: getattr(self, key) for key in keys}
+        return super()._saved_settings() | {key: getattr(self, key) for key in keys}
 
     def _factor(self, step: int, span: int) -> float:
         return warmup_annealing(
@@ -139,6 +139,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
     # The rest serves `from_present`.
 
     def _from_origin(self, group: dict[str, Any], step: int, span: int) -> float:
+        """Follow the curve from the step and the lr at which this group's cool-down started."""
         is_set_up = self._has_started or self.has_loaded_state
         if not is_set_up or not self._has_origin(group) or step < group[ORIGIN]['step']:
             return group['lr']
@@ -148,12 +149,12 @@ class WarmupAnnealingLR(ClosedFormScheduler):
         return origin['lr'] * scale * self._factor(step - origin['step'], span - origin['step'])
 
     @functools.cached_property
-    def _identity(self) -> str:
+    def _fingerprint(self) -> str:
         """Tells this curve from any other. An edited one starts again from the present lr."""
-        return repr(self._settings())
+        return repr(self._saved_settings())
 
     def _has_origin(self, group: dict[str, Any]) -> bool:
-        return (group.get(ORIGIN) or {}).get('schedule') == self._identity
+        return (group.get(ORIGIN) or {}).get('schedule') == self._fingerprint
 
     def lacks_origin(self, group: dict[str, Any]) -> bool:
         return 0 <= self.position < self.span and not self._has_origin(group)
@@ -175,7 +176,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
                 stop(scheduler)
             for group in filter(self.lacks_origin, self.own_groups().values()):
                 rates = dict(lr=group['lr'], initial_lr=group.get('initial_lr', group['lr']))
-                group[ORIGIN] = dict(schedule=self._identity, step=self.position, **rates)
+                group[ORIGIN] = dict(schedule=self._fingerprint, step=self.position, **rates)
         super().apply(overwrite)
 
 
@@ -218,8 +219,8 @@ class AnnealingWeightDecay(ClosedFormScheduler):
             verbose=verbose,
         )
 
-    def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {'final_weight_decay': self.final_weight_decay}
+    def _saved_settings(self) -> dict[str, Any]:
+        return super()._saved_settings() | {'final_weight_decay': self.final_weight_decay}
 
     def _decay_factors(self, groups: list[dict[str, Any]]) -> list[float]:
         """Other constructors record no factor, so it is worked out from the start values."""
@@ -228,12 +229,11 @@ class AnnealingWeightDecay(ClosedFormScheduler):
         defaults = getattr(self.optimizer, 'base_param_settings', None) or self.optimizer.defaults
         own = defaults.get('initial_weight_decay', defaults.get('weight_decay'))
         base = own if own and own in starts else max(starts)
-        return [
-            g.get('weight_decay_scale', g['initial_weight_decay'] / base if base else 1.0)
-            for g in groups
-        ]
+        inferred = [group['initial_weight_decay'] / base if base else 1.0 for group in groups]
+        return [group.get('weight_decay_scale', other) for group, other in zip(groups, inferred)]
 
     def _values(self, groups: list[dict[str, Any]], step: int, span: int) -> list[float]:
         to_go = self.curve(progress_at(step, span, self.endpoint))
         finals = [self.final_weight_decay * factor for factor in self._decay_factors(groups)]
-        return [f + (g['initial_weight_decay'] - f) * to_go for g, f in zip(groups, finals)]
+        starts = [group['initial_weight_decay'] for group in groups]
+        return [final + (start - final) * to_go for start, final in zip(starts, finals)]

@@ -9,7 +9,7 @@ from mmengine.optim.scheduler.param_scheduler import INF
 from torch.optim import Optimizer
 
 from ..checkpoints.version import FORMAT_VERSION, check_version
-from ..checks import ConfigError, count, flag, number, read_numbers, strings, unknown
+from ..checks import ConfigError, count, flag, number, read_numbers, refuse_unknown, strings
 from ..compat.schedulers import ParamScheduler, show_progress
 from ..logs import log, warn
 from ..runtime.controller import Controller
@@ -18,7 +18,8 @@ from .curves import build_curve
 from .kinds import kind_of_state, mismatch
 from .windows import Overlaps, ends_after_one_epoch, resolve_overlaps
 
-#: Which groups get the schedule's value. An untouched group still has the last one that it set.
+#: Which groups get the schedule's value. 'untouched' spares those that a hook or another
+#: schedule has changed since this one last wrote to them.
 Overwrite = Literal['all', 'untouched', 'none']
 
 
@@ -62,8 +63,9 @@ class ClosedFormScheduler(ParamScheduler):
         if end <= begin:
             raise ConfigError(f'end ({end}) must come after begin ({begin}).{unit_hint(by_epoch)}')
         known = [g['group_name'] for g in real_groups(optimizer) if 'group_name' in g]
-        for name in set(self.groups).difference(known):
-            raise unknown("group (a rule's group=...)", name, known or ['(no group has a name)'])
+        refuse_unknown(
+            "group (a rule's group=...)", self.groups, known or ['(no group has a name)']
+        )
         if not any(param_name in group for group in real_groups(optimizer)):
             raise ConfigError(f'{type(self).__name__}: this optimizer has no {param_name}.')
 
@@ -74,22 +76,22 @@ class ClosedFormScheduler(ParamScheduler):
         self.has_successor = False
         self.predecessors: list[ParamScheduler] = []  # those that `from_present` takes over from
         self._calls = last_step  # iterations or epochs so far
-        self._written: dict[int, float] = {}  # by the group's index
+        self._written: dict[int, float] = {}  # the last values, by the group's index
         self._check()
         self._scale_base_lr_group()
-        self._sign_in()
-        # A scheduler that this one replaces is still alive, so overlaps are refused only later.
+        self._register()
+        # A scheduler that this one replaces may still be alive, so conflicts raise only later.
         resolve_overlaps(self.controller.schedulers(), self.controller.clock)
         super().__init__(optimizer, param_name, begin, end, -1, by_epoch, verbose)
         self._overwrites_at_start = True
 
-    def _sign_in(self) -> None:
+    def _register(self) -> None:
         self.controller.sign_in(self)
         self.controller.add(Overlaps())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._sign_in()
+        self._register()
 
     @classmethod
     def build_iter_from_epoch(
@@ -101,7 +103,7 @@ class ClosedFormScheduler(ParamScheduler):
         **kwargs: Any,
     ) -> 'ClosedFormScheduler':
         """Serve `convert_to_iter_based=True`. Lengths may be fractions of an epoch."""
-        per_step = _accumulation(optimizer) if kwargs.get('per_update') else 1
+        per_step = _iterations_per_update(optimizer) if kwargs.get('per_update') else 1
         ends_at_epoch_one = kwargs.get('end') == 1
         for key in ('begin', 'end', *cls._lengths):
             if kwargs.get(key) not in (None, INF):
@@ -115,7 +117,7 @@ class ClosedFormScheduler(ParamScheduler):
         """Return the groups' values, `step` steps after `begin`."""
         raise NotImplementedError
 
-    def _settings(self) -> dict[str, Any]:
+    def _saved_settings(self) -> dict[str, Any]:
         curve = getattr(self.curve, '__name__', type(self.curve).__name__)
         window = dict(begin=self.begin, end=self.end, endpoint=self.endpoint)
         return dict(curve=curve, **window, iterations_per_step=self.calls_per_step)
@@ -136,11 +138,11 @@ class ClosedFormScheduler(ParamScheduler):
 
     @property
     def calls_per_step(self) -> int:
-        return _accumulation(self.optimizer) if self.per_update else 1
+        return _iterations_per_update(self.optimizer) if self.per_update else 1
 
     @property
     def span(self) -> int:
-        # The Runner fills `end` in iterations, knowing nothing of updates.
+        # If `end` is left out, the Runner fills it in, and always in iterations.
         if self.per_update and self.end == self.controller.clock.max_iters:
             return math.ceil(self.end / self.calls_per_step) - self.begin
         return self.end - self.begin
@@ -153,11 +155,12 @@ class ClosedFormScheduler(ParamScheduler):
     def ends_early(self) -> bool:
         """Does the run go on after this schedule, with no other to take over?"""
         clock = self.controller.clock
-        is_known = clock.epoch_length and not self.has_successor
-        return bool(is_known and self.window()[1] < (clock.max_iters or 0))
+        if self.has_successor or not clock.epoch_length:
+            return False
+        return self.window()[1] < (clock.max_iters or 0)
 
     def _scale_base_lr_group(self) -> None:
-        """`auto_scale_lr` forgets the group that MMEngine logs as `base_lr`."""
+        """`auto_scale_lr` skips the group that is logged as `base_lr`. Scale it like the others."""
         name, start = self.param_name, f'initial_{self.param_name}'
         groups = real_groups(self.optimizer)
         scaled = [group for group in groups if group.get(f'{name}_scale')]
@@ -192,9 +195,8 @@ class ClosedFormScheduler(ParamScheduler):
             group.setdefault(f'initial_{name}', group[name])
         values = self._values([*groups.values()], min(step, span), span) if step >= 0 else []
         for (index, group), value in zip(groups.items(), values):
-            if overwrite == 'all' or (
-                overwrite == 'untouched' and self._is_untouched(index, group)
-            ):
+            is_spared = overwrite == 'untouched' and not self._is_untouched(index, group)
+            if overwrite != 'none' and not is_spared:
                 group[name] = value
                 self.print_value(self.verbose, index, value)
         self._written = dict(zip(groups, values))
@@ -222,9 +224,8 @@ class ClosedFormScheduler(ParamScheduler):
     def catch_up(self) -> None:
         """Go to the iteration or epoch that the run is at."""
         clock = self.controller.clock
-        self.seek(
-            clock.iteration // (clock.epoch_length or 1) if self.by_epoch else clock.iteration
-        )
+        epoch = clock.iteration // (clock.epoch_length or 1)
+        self.seek(epoch if self.by_epoch else clock.iteration)
 
     def get_last_lr(self) -> list[float]:
         """As torch's schedulers have it, and transformers' Trainer expects."""
@@ -238,7 +239,7 @@ class ClosedFormScheduler(ParamScheduler):
             step=self._calls,
             by_epoch=self.by_epoch,
             in_charge=all(self._is_untouched(*item) for item in self.own_groups().items()),
-            settings=read_numbers(self._settings()),
+            settings=read_numbers(self._saved_settings()),
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -248,9 +249,8 @@ class ClosedFormScheduler(ParamScheduler):
             raise ConfigError(mismatch(saved + unit, name))
         check_version(state_dict)
         before = state_dict['settings']
-        changes = [
-            f'{k} {before[k]} -> {v}' for k, v in self._settings().items() if before.get(k, v) != v
-        ]
+        now = self._saved_settings()
+        changes = [f'{k} {before[k]} -> {now[k]}' for k in now if before.get(k, now[k]) != now[k]]
         if changes:
             log(
                 f"{name} resumes at step {state_dict['step']} of the config's curve: "
@@ -259,7 +259,7 @@ class ClosedFormScheduler(ParamScheduler):
         self._calls = state_dict['step']
         self.has_loaded_state = True
         is_within = self.position < self.span
-        in_charge = state_dict.get('in_charge')
+        in_charge = state_dict.get('in_charge')  # did the groups hold this schedule's values?
         if in_charge is None:  # format 1
             resolve_overlaps(self.controller.schedulers(search=True), self.controller.clock)
             in_charge = is_within or not self.has_successor
@@ -269,7 +269,7 @@ class ClosedFormScheduler(ParamScheduler):
         self.controller.restart()
 
 
-def _accumulation(optimizer: BaseOptimWrapper | Optimizer) -> int:
+def _iterations_per_update(optimizer: BaseOptimWrapper | Optimizer) -> int:
     """Return the iterations in one update. A bare optimizer has no gradient accumulation."""
     is_wrapper = isinstance(optimizer, BaseOptimWrapper)
     return Controller.of(optimizer).clock.accumulation if is_wrapper else 1

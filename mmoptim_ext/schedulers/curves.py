@@ -1,4 +1,4 @@
-"""The mathematics. A curve takes progress in [0, 1] to the share of the way still to go."""
+"""A curve maps progress in [0, 1] to a factor: 1 at the peak, and 0 at the end value."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Tells from a saved state which scheduler wrote it. MMEngine's do not say."""
+"""Tells from a saved state which scheduler wrote it. MMEngine's schedulers do not record that."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,8 @@ _TELLTALE_KEYS = {
 
 
 def kind_of_state(state: Mapping[str, Any]) -> str:
-    """
+    """Return the name of the scheduler's class.
+
     >>> kind_of_state({'T_max': 10, 'param_name': 'lr'})
     'CosineAnnealingLR'
     """

@@ -23,7 +23,8 @@ def iterate(
         yield iteration
         ends_epoch = epoch_length and (iteration + 1) % epoch_length == 0
         due = by_iteration + by_epoch if ends_epoch else by_iteration
-        if iteration + 1 in (1, epoch_length):  # MMEngine objects to a first step with no update
+        if iteration + 1 in (1, epoch_length):
+            # MMEngine warns if a scheduler makes its first step before the optimizer has made one.
             with warnings.catch_warnings():
                 warnings.simplefilter('ignore', UserWarning)
                 for scheduler in due:

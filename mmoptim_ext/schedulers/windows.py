@@ -1,4 +1,4 @@
-"""Decides which schedule sets which group when, and refuses two that would fight."""
+"""Decides which schedule sets which group at which step, and refuses two that overlap."""
 
 import itertools
 import math
@@ -69,7 +69,10 @@ def stop(scheduler: ParamScheduler) -> None:
 
 
 def _resolve_pair(ours: ParamScheduler, other: ParamScheduler, clock: Clock) -> Iterator[str]:
-    """Tell `ours` how it stands to `other`, or yield the conflict between them."""
+    """Record in `ours` whether `other` precedes it, follows it or takes groups from it.
+
+    Yield a message if the two conflict.
+    """
     if _takes_over(ours, other, clock):
         ours.predecessors.append(other)
         return
@@ -81,7 +84,7 @@ def _resolve_pair(ours: ParamScheduler, other: ParamScheduler, clock: Clock) -> 
         return
     is_comparable = ours.by_epoch == other.by_epoch or clock.epoch_length
     if not is_comparable and (ours.begin or other.begin):
-        # Epochs against iterations, before the run has started. This is asked again then.
+        # Epochs and iterations cannot be compared yet. This is checked again as the run starts.
         ours.has_successor |= other.begin > 0
         return
     (begin, end), (other_begin, other_end) = _window(ours, clock), _window(other, clock)
@@ -89,11 +92,12 @@ def _resolve_pair(ours: ParamScheduler, other: ParamScheduler, clock: Clock) -> 
         ours.has_successor |= other_begin >= end
         return
     if _is_ours(other) and bool(ours.groups) != bool(theirs):
+        # One schedule is general and one is for named groups. The general one leaves those out.
         if ours.groups:
-            return  # resolved from the other side
-        lasts = min(end, clock.max_iters or math.inf) <= other_end
+            return  # the pair is visited again the other way round
+        covers_end = min(end, clock.max_iters or math.inf) <= other_end
         same_end = (other.end, other.by_epoch) == (ours.end, ours.by_epoch)
-        if other_begin <= begin and (lasts or same_end or not is_comparable):
+        if other_begin <= begin and (covers_end or same_end or not is_comparable):
             ours.excluded_groups.update(theirs)
             return
     yield (
@@ -105,7 +109,7 @@ def _resolve_pair(ours: ParamScheduler, other: ParamScheduler, clock: Clock) -> 
 
 
 def resolve_overlaps(schedulers: Sequence[ParamScheduler], clock: Clock) -> list[str]:
-    """Tell ours which groups to leave alone, and return what cannot be resolved.
+    """Tell our schedulers which groups to leave alone, and return a message for each conflict.
 
     Stock schedulers may overlap each other: they compound.
     """
