@@ -21,6 +21,7 @@ from ..run.data_position import OtherData
 from ..run.epoch_data import EpochData
 from ..run.gradients import Buckets, Gradients
 from ..run.handover import Handover
+from ..run.history import History
 from ..run.identity import Identity
 from ..run.iteration_data import IterationData
 from ..run.launch import Launch, folder_of, is_training
@@ -105,6 +106,7 @@ class SafeResumeHook(Hook):
             ScheduleFree(),
             Saving(),
             BestFiles(),
+            History(),
             EarlyStopping(),
             MissedValidation(),  # once everything is restored
             RepeatedEpochStart(),
