@@ -111,6 +111,28 @@ def test_weights_that_are_not_finite_displace_no_checkpoint(tmp_path):
     assert 'not finite' in log_of(runner)
 
 
+class RuinsStatistics(Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == 2:
+            runner.model.norm.running_var.fill_(math.nan)
+
+
+def test_nan_in_buffers_alone_displaces_no_checkpoint(tmp_path):
+    hooks, model = [SAFE, RuinsStatistics()], dict(type='NormNet')
+    runner = train(tmp_path, model=model, custom_hooks=hooks, **saving(max_keep_ckpts=1))
+    assert all(param.isfinite().all() for param in runner.model.parameters())
+    assert names(tmp_path) == ['epoch_2.pth', 'nonfinite.pth']
+    assert Folder(str(tmp_path)).newest() == str(tmp_path / 'epoch_2.pth')
+
+
+@pytest.mark.parametrize('hook', ['EMAHook', 'FastEMAHook'])
+def test_a_resume_without_the_ema_hook_goes_on_from_the_live_weights(tmp_path, hook):
+    whole = train(tmp_path, custom_hooks=[SAFE, dict(type=hook, momentum=0.1)])
+    resumed = train(tmp_path / 'resumed', tmp_path / 'epoch_2.pth')
+    assert_same_weights(resumed, whole)
+    assert 'no EMA hook' in log_of(resumed)
+
+
 @HOOKS.register_module(force=True)
 class FillsTheDisk(Hook):
     """The system then refuses the write, as it does on a full disk."""
