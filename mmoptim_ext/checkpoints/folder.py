@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -124,7 +124,7 @@ class Folder:
             yield best
             series = [paths[1:] if best.path in paths[:1] else paths for paths in series]
 
-    def newest(self) -> str | None:
+    def newest(self, tell: Callable[[str], None] = warn) -> str | None:
         """Return the sound checkpoint that a resume takes, or None if the run has written none."""
         if '://' in (pointed := self._read('last_checkpoint')):
             return pointed
@@ -140,7 +140,7 @@ class Folder:
                 verify(str(header.path))
                 return str(header.path)
             except DamagedCheckpoint as error:
-                warn(f'{error} It is passed over.')
+                tell(f'{error} It is passed over.')
                 obstacle = (
                     f'Every checkpoint in {self.work_dir} is damaged. To start again, delete them.'
                 )

@@ -108,7 +108,7 @@ def verify(path: str) -> None:
             raise DamagedCheckpoint(f'{file} is {damage}.')
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache
 def _damage(path: str, version: tuple) -> str | None:
     """`version` tells the cache when the file has changed: one resume asks several times."""
     with open(path, 'rb') as file:

@@ -69,7 +69,7 @@ class Report:
 def config_changes(before: str, now: str) -> list[str]:
     """Compare two configs as MMEngine dumps them. They are parsed, and never run."""
     try:
-        old, new = (dict(_settings_in(text)) for text in (before, now))
+        old, new = (dict(settings_in(text)) for text in (before, now))
     except SyntaxError:  # it holds an object that has no Python spelling
         return [] if before == now else ['the config has changed']
     changes = [
@@ -82,7 +82,8 @@ def config_changes(before: str, now: str) -> list[str]:
     return changes
 
 
-def _settings_in(text: str) -> Iterator[tuple[str, str]]:
+def settings_in(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each dotted key of a dumped config, with the source of its value."""
     for statement in ast.parse(text).body:
         if isinstance(statement, ast.Assign):
             yield from _leaves(ast.unparse(statement.targets[0]), statement.value)
