@@ -44,6 +44,8 @@ DATA_SETS = [
     'ShardedStream',
     'DeclaredStream',
 ]
+UNDECLARED = ['DrawsAsItGoes', 'OwnGenerator', 'Unseeded', 'ShardedStream']
+UNDECLARED += ['ReadsTheLoader', 'ReplacesTheLoader']
 EVENTS = ['before_train_iter', 'after_train_iter', 'before_val_iter', 'after_val_epoch']
 
 
@@ -124,8 +126,10 @@ def draw(seed):
         **saving(1 if saves_by_epoch else rng.choice([3, 4]), by_epoch=saves_by_epoch),
         **DDP if ranks > 1 else {},
     )
-    secrets = [sampler] * (sampler in ('OwnGenerator', 'Unseeded'))
-    secrets += [hook['type'] for hook in hooks if hook['type'] == 'ReplacesTheLoader']
+    parts = [sampler, train_data['dataset']['type'], *(hook['type'] for hook in hooks)]
+    secrets = [name for name in parts if name in UNDECLARED]
+    # These act after CheckpointHook has saved.
+    secrets += [hook['type'] for hook in hooks if hook.get('priority') == 'LOWEST']
     places = sorted(rng.sample([*range(1, ITERATIONS - 1), 5, 6, 11, 12], rng.randint(1, 3)))
     stops = [(at, rng.choice(['kill', *EVENTS]), rng.randrange(ranks)) for at in places]
     return settings, stops, secrets
