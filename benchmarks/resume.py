@@ -3,23 +3,29 @@
 python benchmarks/resume.py
 """
 
+import functools
+import itertools
 import multiprocessing
 import os
 import resource
 import statistics
 import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 
 import mmoptim_ext
+from mmoptim_ext.checkpoints.version import read_run
+from mmoptim_ext.data.passes import Indices, Passes
 
 MAR = Path(__file__).resolve().parents[1] / 'configs/mar/mar_digits.py'
 LATE = 100_000
@@ -94,8 +100,11 @@ def first_update(folder: str, ours: bool, start: int) -> tuple[float, float]:
 def move_checkpoint(folder: str, iteration: int) -> None:
     checkpoint = mmoptim_ext.load_checkpoint(f'{folder}/iter_1.pth')
     checkpoint['meta']['iter'] = iteration
-    for rank in checkpoint.get('mmoptim_ext', {}).get('ranks', ()):
-        rank['data']['current']['batches'] = iteration
+    for rank in read_run(checkpoint).get('ranks', ()):
+        indices = InfiniteSampler(SlowData(8), seed=0)
+        batches = itertools.islice(torch.utils.data.BatchSampler(indices, 16, False), iteration)
+        digest = functools.reduce(lambda crc, b: zlib.crc32(repr(b).encode(), crc), batches, 0)
+        rank['data']['current'].update(batches=iteration, drawn=iteration, digest=digest)
     torch.save(checkpoint, f'{folder}/start.pth')
 
 
@@ -112,16 +121,21 @@ def overhead(folder: str) -> tuple[float, float]:
     cfg.train_cfg.update(max_epochs=5)
     runner, spent, rows = Runner.from_cfg(cfg), [0.0], []
 
-    def timed(function: Callable) -> Callable:
+    def timed(function: Callable, sign: int = 1) -> Callable:
         def call(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
-            function(*args, **kwargs)
-            spent[0] += time.perf_counter() - start
+            result = function(*args, **kwargs)
+            spent[0] += sign * (time.perf_counter() - start)
+            return result
 
         return call
 
     class Stopwatch(Hook):
         def before_train(self, runner: Runner) -> None:
+            # The run wraps `call_hook`. What it spends in the hooks themselves is taken off again.
+            wrapped = runner.call_hook
+            runner.call_hook = timed(functools.partial(wrapped.func, timed(*wrapped.args, -1)))
+            Passes._note, Indices.__next__ = timed(Passes._note), timed(Indices.__next__)
             hooks = [h for h in runner.hooks if type(h).__module__.startswith('mmoptim_ext')]
             parts = [*runner.optim_wrapper.mmoptim_controller.parts.values()]
             events = 'before_backward', 'before_update', 'before_step', 'after_update'

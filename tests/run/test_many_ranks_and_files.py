@@ -10,6 +10,10 @@ from mmengine.hooks import Hook
 from stopped_runs import DDP, SAFE, Kills, data, leg, on_two_ranks, saving, stop_after
 from toy_runs import VALIDATION, by_iteration
 
+from mmoptim_ext import load_checkpoint
+from mmoptim_ext.checkpoints.version import read_run
+from mmoptim_ext.run import gradients
+
 pytestmark = pytest.mark.skipif(not Path('/proc/self/io').exists(), reason='It reads /proc.')
 
 WIDTH = 256
@@ -119,3 +123,20 @@ def test_a_resume_opens_about_one_of_many_checkpoints(tmp_path):
     first, second = on_two_ranks(files_opened_by_a_resume, tmp_path)
     assert 1 <= len(first) <= 3, first
     assert second == ['iter_30.pth']
+
+
+def gradients_above_the_bound(folder):
+    gradients.MOST_GRADIENT_BYTES = GRADIENT_BYTES
+    whole = leg(folder / 'whole', **WINDOWS)
+    run = leg(folder, stop_after(2), **WINDOWS)
+    states = read_run(load_checkpoint(str(folder / f'resume_iter_{run.iter}.pth')))['ranks']
+    run = run.then(leg(folder, resume=True, **WINDOWS))
+    torch.testing.assert_close(run.weights, whole.weights, rtol=0, atol=1e-7)
+    return [bool(state['gradients']['']['gradients']) for state in states], run.caveats
+
+
+def test_large_gradients_are_saved_once_as_their_mean(tmp_path):
+    has_gradients, caveats = on_two_ranks(gradients_above_the_bound, tmp_path)[0]
+    assert has_gradients == [True, False]
+    assert len(caveats) == 1
+    assert 'up to rounding' in caveats[0]
