@@ -6,7 +6,6 @@ import functools
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,6 @@ from torch.utils.data._utils.signal_handling import _remove_worker_pids
 from torch.utils.data._utils.worker import _generate_state
 
 from .runners import replaced
-
-_MARKER = SimpleNamespace(_shutdown_workers=lambda: None)
 
 
 def intercept(
@@ -84,18 +81,12 @@ def let_trainer_end_workers(iterator: Any) -> None:
 
 def keeps_workers(loader: DataLoader) -> bool:
     """Will the next pass go to persistent workers that are already running?"""
-    return loader._iterator not in (None, _MARKER)
+    return loader._iterator is not None
 
 
-def mark_workers(loader: DataLoader) -> None:
-    """Leave a mark in the place of persistent workers. A hook that restarts them removes it."""
-    loader._iterator = _MARKER  # type: ignore[assignment]
-
-
-def drop_workers(loader: DataLoader) -> bool:
-    """End the persistent workers. Return whether the mark was there."""
-    was_marked, loader._iterator = loader._iterator is _MARKER, None
-    return was_marked
+def drop_workers(loader: DataLoader) -> None:
+    """End the persistent workers."""
+    loader._iterator = None
 
 
 def base_seed(iterator: Iterator | None) -> int | None:
