@@ -77,7 +77,7 @@ def measure(rank: int, ranks: int, folder: str) -> None:
         if rank == 0:
             size = os.path.getsize(f'{folder}/{name}/iter_3.pth') / 1e6
             print(
-                f'{ranks} ranks, {name}: {after.time - before.time:.2f} s, a file of {size:.0f} MB, '
+                f'{ranks} ranks, {name}: {after.time - before.time:.2f} s, file {size:.0f} MB, '
                 f"{after.peak - before.memory:.0f} MB more at rank 0's peak"
             )
     dist.barrier()

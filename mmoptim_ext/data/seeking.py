@@ -75,7 +75,10 @@ def _draw_again(indices: Indices, saved: Pass) -> list:
 def _go_on_as_declared(passes: Passes, saved: Pass, states: list[declared.Snapshot]) -> bool:
     """Samplers that declare their state may go on from it, as they do under torchdata."""
     is_stock = type(passes.loader.batch_sampler) in (BatchSampler, type(None))
-    if not states or 'state' not in states[0 if is_stock else 1]:
+    needed = states[:1] if is_stock else states
+    if not needed or not all('state' in state for state in needed):
+        return False
+    if not saved.is_drained and not _knows_its_place(passes, states, saved.drawn):
         return False
     _restore_samplers(passes, states)
     indices, now = passes.indices, passes.indices.now
@@ -83,6 +86,18 @@ def _go_on_as_declared(passes: Passes, saved: Pass, states: list[declared.Snapsh
     indices.again = list(saved.ahead)
     now.drawn, now.digest, now.is_drained = saved.drawn, saved.digest, saved.is_drained
     return True
+
+
+def _knows_its_place(passes: Passes, states: list[declared.Snapshot], drawn: int) -> bool:
+    """From its state, a sampler must give just the rest of the pass, or have no end."""
+    try:
+        length = len(passes)
+    except TypeError:
+        return True
+    _restore_samplers(passes, states)
+    with random_state.preserved():
+        count = sum(1 for _ in itertools.islice(passes.index_source(), length + 1))
+    return count in (length - drawn, length + 1)
 
 
 def _past_samples(loader: DataLoader, batches: Iterator, count: int) -> Iterator:

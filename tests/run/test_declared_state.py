@@ -22,7 +22,7 @@ from stopped_runs import (
     stop_after,
 )
 from toy_runs import VALIDATION, ToyData
-from users_parts import DeclaresItsGenerator, DeclaresItsMean
+from users_parts import DeclaresItsGenerator, DeclaresItsMean, HardExamples
 
 from mmoptim_ext import load_checkpoint
 
@@ -57,6 +57,33 @@ def test_a_part_of_the_data(tmp_path, part, workers, loop):
 def test_a_part_of_the_data_from_an_epochs_checkpoint(tmp_path, part):
     settings = with_part(part, 'epochs', **WORKERS['persistent'])
     assert_exact(broken(tmp_path / 'broken', Kills(14), **settings), stock(tmp_path, **settings))
+
+
+@DATA_SAMPLERS.register_module(force=True)
+class MinesAsItGoes(HardExamples):
+    """A hook changes its weights in mid-pass, so its earlier draws cannot be repeated."""
+
+    position = 0
+
+    def __iter__(self):
+        while self.position < len(self):
+            self.position += 1
+            yield torch.multinomial(self.weights, 1, generator=self.generator).item()
+        self.position = 0
+
+    def state_dict(self):
+        return super().state_dict() | dict(position=self.position)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.position = state['position']
+
+
+@pytest.mark.parametrize(('loop', 'workers'), [('epochs', 0), ('iterations', 2)])
+def test_a_sampler_goes_on_from_its_declared_place(tmp_path, loop, workers):
+    settings = looping(loop, data('MinesAsItGoes', workers=workers))
+    settings['hooks'] = [dict(type='MinesHardExamples')]
+    assert_exact(broken(tmp_path / 'broken', 4, 7, 12, **settings), stock(tmp_path, **settings))
 
 
 def parts_on_a_rank(folder):

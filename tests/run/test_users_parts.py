@@ -56,6 +56,13 @@ def test_a_sampler_with_a_generator_of_its_own_is_noticed(tmp_path, stop, worker
         assert difference(run, oracle) is None
 
 
+def test_a_batch_sampler_does_not_vouch_for_its_sampler(tmp_path):
+    loader = data('OwnGenerator', batch_sampler=dict(type='RotatesBatches'))
+    run = broken(tmp_path, 12, **looping('epochs', loader))
+    assert sorted(run.steps) == list(range(18))
+    assert 'OwnGenerator' in run.caveats[0]
+
+
 @pytest.mark.parametrize('loop', LOOPS)
 def test_a_sampler_whose_order_cannot_be_had_again_is_named(tmp_path, loop):
     run = broken(tmp_path, 8, **looping(loop, data('Unseeded')))
