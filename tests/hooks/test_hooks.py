@@ -205,3 +205,17 @@ def test_the_monitor_names_bad_and_missing_gradients(tmp_path):
     log = log_of(runner)
     assert 'iteration 1 the gradient of blocks.1.bias is not finite' in log
     assert log.count('never got a gradient: spare.weight.') == 1
+
+
+def test_the_console_shows_a_decay_that_changes_and_the_ranges_follow_the_hierarchy(tmp_path):
+    runner = train(
+        tmp_path,
+        optim_wrapper=optim('MAR'),
+        param_scheduler=dict(type='LinearParamScheduler', param_name='weight_decay', end=2),
+        custom_hooks=[dict(type='OptimMonitorHook')],
+        log_processor=dict(log_with_hierarchy=True),
+        default_hooks=EVERY_ITERATION,
+    )
+    assert 'wd_max: 1.0000e-01' in log_of(runner) and 'wd_min' not in log_of(runner)
+    logged = [row['train/wd_max'] for row in scalars(runner)]
+    assert logged == [decay['head.weight'] for decay in runner.recorder.decay]
