@@ -28,15 +28,14 @@ class Suggestion(NamedTuple):
 
 def _window(losses: Sequence[float]) -> int:
     """Return an odd width of about a tenth of the curve."""
-    return max(5, len(losses) // 10 | 1)
+    return max(5, len(losses) // 20 * 2 + 1)
 
 
 def smooth(losses: Sequence[float]) -> np.ndarray:
     """Return a centred running median, which does not lag, and ignores spikes and the blow-up."""
     half = _window(losses) // 2
-    return np.array(
-        [np.median(losses[max(0, i - half) : i + half + 1]) for i in range(len(losses))]
-    )
+    windows = (losses[max(0, i - half) : i + half + 1] for i in range(len(losses)))
+    return np.array([np.median(window) for window in windows])
 
 
 def has_diverged(losses: Sequence[float]) -> bool:
@@ -62,7 +61,7 @@ def _falls(losses: Sequence[float]) -> bool:
     return False
 
 
-def _without_a_fall(curve: Curve) -> str:
+def _advice_without_a_fall(curve: Curve) -> str:
     lrs, losses, diverged = curve
     has_risen = smooth(losses)[-1] > max(losses[: len(losses) // 2])
     if diverged and not has_risen and not has_diverged(losses):
@@ -91,8 +90,9 @@ def suggest_lr(curve: Curve) -> Suggestion:
     if len(lrs) < 2:
         return Suggestion(None, 'The loss is not finite at once. Lower --start, or check the data.')
     smoothed, window = smooth(losses), _window(losses)
-    if not _falls(losses) or (fall := np.median(losses[:window]) - smoothed.min()) <= 0:
-        return Suggestion(None, _without_a_fall(curve))
+    fall = np.median(losses[:window]) - smoothed.min()
+    if fall <= 0 or not _falls(losses):
+        return Suggestion(None, _advice_without_a_fall(curve))
     depth = np.maximum(0, smoothed.min() + fall / 2 - smoothed)
     is_still_falling = depth[-1] > 0 and smoothed[-window] - smoothed[-1] > 0.05 * fall
     if is_still_falling and not diverged:

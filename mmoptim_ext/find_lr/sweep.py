@@ -26,7 +26,7 @@ _LEFT_OUT = {
     *('ParamSchedulerHook', 'CheckpointHook', 'LoggerHook', 'ProfilerHook', 'EMAHook'),
     *('EarlyStoppingHook', 'CheckInvalidLossHook'),
 }
-_BAD_IN_A_ROW = 10  # fewer updates with a loss that is not finite may be due to bad batches
+_BAD_IN_A_ROW = 10  # this many non-finite losses in a row mean divergence, and not bad batches
 
 
 class _Finished(Exception):
@@ -40,9 +40,8 @@ def _entries(wrapper: BaseOptimWrapper) -> list[Entry]:
 
 def _groups_that_follow_base_lr(wrapper: BaseOptimWrapper) -> list[dict]:
     """Leave out the groups to which a rule gives an absolute lr."""
-    fixed = {
-        e.name for e in _entries(wrapper) if any(effect.lr is not None for effect in e.effects)
-    }
+    entries = _entries(wrapper)
+    fixed = {e.name for e in entries if any(effect.lr is not None for effect in e.effects)}
     return [g for g in real_groups(wrapper) if fixed.isdisjoint(g.get('param_names', ()))]
 
 
@@ -51,7 +50,7 @@ def _prepare_for_sweep(wrapper: BaseOptimWrapper) -> None:
     # The lr must also suit the tensors that `freeze_until` would release later.
     controller.clock.update = max((entry.freeze_until for entry in _entries(wrapper)), default=0)
     if isinstance(guard := controller.parts.get('guard'), Guard):
-        # It still skips a bad batch. But spikes are what the sweep looks for, and it ends itself.
+        # The guard still skips a bad batch. It must neither hide spikes nor end the sweep.
         guard.spike_sigmas, guard.max_in_a_row = None, sys.maxsize
 
 

@@ -9,14 +9,14 @@ import torch
 from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import OPTIMIZERS
 
-from ..checks import ConfigError, number, unknown
+from ..checks import ConfigError, number, refuse_unknown, unknown
 from ..grouping.effects import Rule
-from ..grouping.groups import KERNEL_KEYS
+from ..grouping.groups import KERNEL_KEYS, params_of
 from ..registry import lookup
 
 
 def signature_defaults(cls: Any) -> tuple[dict[str, Any], bool]:
-    """Return the arguments after the tensors with their defaults, and whether others may exist."""
+    """Return the defaults of the arguments after `params`, and whether `**kwargs` takes more."""
     found: dict[str, Any] = {}
     classes = [c for c in cls.__mro__ if '__init__' in vars(c)] if inspect.isclass(cls) else [cls]
     for owner in classes:
@@ -25,9 +25,8 @@ def signature_defaults(cls: Any) -> tuple[dict[str, Any], bool]:
         _, *parameters = inspect.signature(owner).parameters.values()
         for p in parameters:
             if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
-                found.setdefault(
-                    p.name, p.default if isinstance(p.default, int | float | tuple) else None
-                )
+                has_plain_default = isinstance(p.default, int | float | tuple)
+                found.setdefault(p.name, p.default if has_plain_default else None)
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             return found, False
     return found, True
@@ -48,7 +47,7 @@ class OptimizerSpec:
         if inner is not None:
             inner_defaults, is_open = signature_defaults(inner)
             self.defaults |= inner_defaults
-        #: None where the signature cannot tell.
+        #: The options that a group may set. None if `**kwargs` hides some of them.
         self.option_names = None if is_open else frozenset(self.defaults)
         self.stepper = inner or self.cls  # the class that makes the updates
         if not is_open and (stray := self.arguments.keys() - self.defaults.keys()):
@@ -68,12 +67,12 @@ class OptimizerSpec:
         if not options:
             return
         takes = signature_defaults(self.stepper)[0].keys() - KERNEL_KEYS
-        usual = {key: value for key, value in self.arguments.items() if key in takes}
+        configured = {key: value for key, value in self.arguments.items() if key in takes}
         # It is enough that one trial passes. `nesterov=True` needs the config's momentum, while
         # `momentum=0` in one group is valid even if the config has `nesterov=True`.
-        alone = {key: usual[key] for key in usual.keys() & {'lr'}} | options
-        error = self._refusal(alone) and self._refusal(usual | options)
-        if error and not self._refusal(usual):
+        alone = {key: configured[key] for key in configured.keys() & {'lr'}} | options
+        error = self._refusal(configured | options) if self._refusal(alone) else None
+        if error and not self._refusal(configured):  # else the config or our matrix is at fault
             raise ConfigError(f'{self.stepper.__name__} refuses the options of {owner}: {error}')
 
     def _refusal(self, arguments: dict[str, Any], in_group: bool = False) -> str | None:
@@ -93,7 +92,7 @@ class OptimizerSpec:
 
     def build(self, groups: list[dict[str, Any]], **overrides: Any) -> Any:
         is_torchs_muon = self.stepper is getattr(torch.optim, 'Muon', None)
-        if is_torchs_muon and any(p.ndim != 2 for group in groups for p in group['params']):
+        if is_torchs_muon and any(param.ndim != 2 for param in params_of(groups)):
             raise ConfigError(
                 "torch's Muon takes only matrices, and this model has other tensors too. "
                 "type='FastMuon' gives Muon to the hidden matrices and AdamW to the rest."
@@ -116,8 +115,8 @@ def check_clipping(wrapper: BaseOptimWrapper) -> None:
     """Check `clip_grad` now. MMEngine would find a mistake at the first update, or never."""
     if getattr(wrapper, 'clip_grad_kwargs', None) and hasattr(wrapper, 'clip_func'):
         names, is_open = signature_defaults(wrapper.clip_func)
-        if not is_open and (stray := wrapper.clip_grad_kwargs.keys() - names.keys()):
-            raise unknown('clip_grad key', stray.pop(), names)
+        if not is_open:
+            refuse_unknown('clip_grad key', wrapper.clip_grad_kwargs, names)
         for key in ('max_norm', 'clip_value'):
             if (limit := wrapper.clip_grad_kwargs.get(key, math.inf)) != math.inf:
                 wrapper.clip_grad_kwargs[key] = number(f'clip_grad.{key}', limit, positive=True)

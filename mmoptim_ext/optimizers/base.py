@@ -27,7 +27,7 @@ class Float32StateOptimizer(Optimizer):
                         value = saved[key].to(param.device, _state_dtype(param), copy=True)
                         self.state[param][key] = value
 
-        # Other pre-hooks may reorder the state, so ours has to be the last.
+        # Other pre-hooks may reorder the state. Ours is registered last, so it sees their result.
         with (
             self.register_load_state_dict_pre_hook(lambda _, loaded: final.update(loaded)),
             self.register_load_state_dict_post_hook(restore, prepend=True),
@@ -49,8 +49,8 @@ class Float32StateOptimizer(Optimizer):
                     f'{key} has shape {tuple(state[key].shape)} and its parameter '
                     f'{tuple(param.shape)}: the optimizer state is from another model.'
                 )
-            if state[key].dtype is not dtype or state[key].device != param.device:  # it has moved
-                state[key] = state[key].to(param.device, dtype)
+            if state[key].dtype is not dtype or state[key].device != param.device:
+                state[key] = state[key].to(param.device, dtype)  # the model was cast or moved
         return state
 
 

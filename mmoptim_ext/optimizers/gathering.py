@@ -12,8 +12,8 @@ from torch import Tensor
 def gather_on_first(own: Any) -> list:
     """Return each rank's nest of dicts and lists on rank 0, and an empty list elsewhere.
 
-    Pickling makes several copies, on the device too. So only an outline is pickled, and the
-    tensors follow one at a time.
+    Pickling makes several copies, on the device too. So we pickle only an outline, with meta
+    tensors in place of the real ones, and then send those one at a time.
     """
     waiting: list[Tensor] = []
 
@@ -43,7 +43,7 @@ def _receive(outline: Tensor, rank: int) -> Tensor:
 
 
 def _transfer(operation: Any, tensor: Tensor, peer: int) -> None:
-    """Outside a batch, NCCL would open a communicator for each peer, with buffers on the device."""
+    """Use a batch of one: for a bare `send`, NCCL would open a communicator for each peer."""
     for request in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]):
         request.wait()
 

@@ -85,7 +85,7 @@ class FastLamb(Float32StateOptimizer):
         super().__setstate__(state)
         vars(self).setdefault('shard_groups', {})
         self._clear_caches()
-        for group in self.param_groups:  # timm's groups lack some options, and hold the count
+        for group in self.param_groups:  # timm's groups lack some options, and hold `step`
             for key, value in self.defaults.items():
                 group.setdefault(key, value)
             shared_step = group.pop('step', 0)
@@ -101,10 +101,11 @@ class FastLamb(Float32StateOptimizer):
         whole: list[tuple[list[Tensor], dict]] = []
         split: dict[tuple, list] = defaultdict(list)
         for group in self.param_groups:
-            whole.append((params := [], group))
+            params: list[Tensor] = []
+            whole.append((params, group))
             for param in group['params']:
                 if holders := shards.holders(param, self.shard_groups):
-                    split[holders].append((param, group))  # other processes may have a gradient
+                    split[holders].append((param, group))  # another rank may have its gradient
                 elif param.grad is not None:
                     params.append(param)
         self._step_whole(whole)
@@ -113,13 +114,13 @@ class FastLamb(Float32StateOptimizer):
         return loss
 
     def _step_whole(self, groups: list[tuple[list[Tensor], dict]]) -> None:
-        """Update the tensors that lie in this process alone, in batches where they are alike."""
-        sorted_out = self._sort([param for params, _ in groups for param in params])
+        """Update the tensors that are not sharded, in batches of the same shape and options."""
+        classified = self._classify([param for params, _ in groups for param in params])
         # The learning rate is no part of the key, so layer decay does not break up batches.
         alike: dict[tuple, list] = defaultdict(list)
         for params, group in groups:
             options, lr = _options(group), float(group['lr'])
-            for state, slot, kind in islice(sorted_out, len(params)):
+            for state, slot, kind in islice(classified, len(params)):
                 alike[options, _count_step(state, group), kind].append((slot, lr))
 
         for (options, step, kind), members in alike.items():
@@ -132,10 +133,10 @@ class FastLamb(Float32StateOptimizer):
             for slot, lr in members:
                 lamb_update.update(Slot(*slot), settings, lr)
 
-    def _sort(self, params: list[Tensor]) -> Iterator[tuple[dict, tuple, tuple | None]]:
+    def _classify(self, params: list[Tensor]) -> Iterator[tuple[dict, tuple, tuple | None]]:
         """Yield each tensor's state, its slot, and the kind of batch that it fits, if any.
 
-        The checks cost as much as the step of a small tensor, so they wait for a layout to change.
+        These checks cost as much as a small tensor's step, so they run only when a layout changes.
         """
         states = [self.state[param] for param in params]
         slots: list[tuple] = [
@@ -156,7 +157,7 @@ class FastLamb(Float32StateOptimizer):
         slot: tuple[Any, ...] = (param, param.grad, state['exp_avg'], state['exp_avg_sq'])
         if type(param) not in PLAIN_TYPES:
             slot = tuple(shards.local(tensor, param) for tensor in slot)
-        if not slot[0].is_contiguous():  # in memory order, channels-last is contiguous too
+        if not slot[0].is_contiguous():  # a channels-last tensor becomes so when permuted
             order = sorted(range(param.ndim), key=slot[0].stride, reverse=True)
             slot = tuple(tensor.permute(order) for tensor in slot)
         return slot
@@ -178,7 +179,7 @@ class FastLamb(Float32StateOptimizer):
 
 
 def _count_step(state: dict[str, Any], group: dict[str, Any]) -> float:
-    """Count a step, and return the one that bias correction goes by."""
+    """Count a step. Return the count for bias correction, which infinity turns off."""
     state['step'] = step = int(state['step']) + 1
     return step if group['bias_correction'] else math.inf
 

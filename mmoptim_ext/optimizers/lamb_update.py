@@ -15,9 +15,9 @@ from .scratch import Scratch
 
 # Elements handled at once. A CPU wants them to stay in its cache; a GPU wants few launches.
 _CPU_BATCH = 2**19
-_CPU_ALONE = 2**15  # a tensor this large gains nothing from company
+_CPU_ALONE = 2**15  # on a CPU, batching does not speed up a tensor of this size
 _MAX_BATCH = 2**21  # 8 MB in float32, and no path holds more than four such temporaries
-#: Scratch of more bytes is given up before other temporaries are made, to bound their sum.
+#: A scratch block of more bytes is freed before other temporaries are made, to bound the peak.
 SMALL_SCRATCH = 4 * _MAX_BATCH
 
 
@@ -187,8 +187,8 @@ def _update_in_turn(
 ) -> None:
     """Update large tensors one by one on a CPU, where reading a number back costs nothing.
 
-    Each operation splits the tensor between the threads in the same way, so after the first, each
-    core finds its part in its own cache. A batch is split now by rows and now by columns.
+    Every operation divides one tensor among the threads in the same way, so each core finds its
+    part in its own cache. In a batch, some operations divide by rows and others by columns.
     """
     first = slots[0][0]
     _, (update,) = scratch.take((1, *first.shape), first.dtype, first.device)
@@ -214,7 +214,7 @@ def _turn_into_updates(settings: Settings, step: Tensor, *columns: Sequence[Tens
         'betas': (settings.beta1, settings.beta2),
         'eps': settings.eps,
     }
-    if 1 in (first := columns[0][0]).shape:
+    if 1 in (first := columns[0][0]).shape:  # CUDA wants equal strides, even for a size of 1
         columns = tuple([restride(tensor, first) for tensor in column] for column in columns)
     try:
         fused.adam(options, [step] * len(columns[0]), *columns, decoupled=True)

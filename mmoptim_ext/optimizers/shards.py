@@ -7,16 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..compat.fsdp import is_flat_view
+from ..compat.fsdp import is_dtensor, is_flat_view
 
 
 def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:
     """Return the process groups over which `param` is split; none if it is whole.
 
-    A DTensor says so itself. FSDP1's shards are looked up in `known`, and if that is empty are
-    taken to be split over all processes.
+    A DTensor names its own groups. FSDP1's shards are looked up in `known`. If that is empty, we
+    assume that they are split over all processes.
     """
-    if hasattr(param, 'placements'):
+    if is_dtensor(param):
         mesh = param.device_mesh
         group_of = getattr(mesh, 'get_group', None) or mesh.get_dim_groups  # its name in torch 2.1
         split = [dim for dim, place in enumerate(param.placements) if not place.is_replicate()]
@@ -30,7 +30,7 @@ def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:
 
 def local(tensor: Any, param: Any) -> Tensor:
     """Return the part of `tensor` that goes with this process's part of `param`."""
-    if not hasattr(tensor, 'placements'):
+    if not is_dtensor(tensor):
         return tensor
     if tensor.placements != param.placements:  # a gradient that is still a partial sum
         tensor = tensor.redistribute(param.device_mesh, param.placements)
@@ -54,20 +54,20 @@ def is_flat_piece(param: Tensor) -> bool:
 
 def layout(param: Any) -> tuple | None:
     """Return the mesh and the placements of a DTensor; None for a plain tensor."""
-    return (param.device_mesh, param.placements) if hasattr(param, 'placements') else None
+    return (param.device_mesh, param.placements) if is_dtensor(param) else None
 
 
 def ranks(param: Any) -> int:
     """Return the number of processes that hold a DTensor; 1 for a plain tensor."""
-    return param.device_mesh.size() if layout(param) else 1
+    return param.device_mesh.size() if is_dtensor(param) else 1
 
 
 def map_whole(function: Callable[[Tensor], Tensor], parts: Tensor, like: Any) -> Tensor:
     """Apply `function` to a batch of tensors, given this process's `parts` of them.
 
-    The tensors are split as `like` is. Each is made whole in one process only.
+    The tensors are sharded as `like` is. Each is gathered in one process, and computed there.
     """
-    if not layout(like):
+    if not is_dtensor(like):
         return function(parts)
     from torch.distributed.tensor import DTensor, Shard
 

@@ -39,10 +39,10 @@ _WORKS_UNDER = {
 
 def require_elementwise(optimizer: Optimizer, cfg: Mapping[str, Any], engine: str) -> None:
     """Refuse an optimizer, built from `cfg`, whose step on pieces of tensors would be wrong."""
-    name = type(optimizer).__name__
-    engines = _declared_engines(type(optimizer))
-    works = engines is None or engine in engines
-    if engines is None:
+    name, works = type(optimizer).__name__, True
+    if (engines := _declared_engines(type(optimizer))) is not None:
+        works = engine in engines
+    else:
         device = params_of(optimizer.param_groups)[0].device
         with _trial(name, engine):
             works = _is_elementwise(OptimizerSpec(cfg), device)
@@ -55,6 +55,8 @@ def require_elementwise(optimizer: Optimizer, cfg: Mapping[str, Any], engine: st
 
 def couples_tensors(spec: OptimizerSpec, device: torch.device) -> bool:
     """Say whether it keeps a statistic over all tensors, as Prodigy does for its step size."""
+    if 'couples_tensors' in vars(spec.cls):  # not inherited, since a subclass may add clipping
+        return spec.cls.couples_tensors
     with _trial(spec.cls.__name__, 'ZeRO'):
         return not torch.equal(_reference(spec, device), _movement(spec, device, pull=1000.0))
     return False
@@ -78,7 +80,7 @@ def _trial(name: str, engine: str) -> Iterator[None]:
 
 
 def _is_elementwise(spec: OptimizerSpec, device: torch.device) -> bool:
-    """Does a flat piece move by itself as it does inside its matrix, whatever the others do?"""
+    """Check that a flat piece of a matrix moves as it does inside the matrix."""
     expected = _reference(spec, device)[:_PIECE]
     try:
         piece = _movement(spec, device, pull=1000.0, as_piece=True)

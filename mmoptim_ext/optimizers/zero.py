@@ -15,7 +15,7 @@ from torch import Tensor
 from ..checks import ConfigError
 from ..compat.fsdp import is_sharded
 from ..compat.wrappers import never_compiled
-from ..grouping.groups import NAME_KEYS
+from ..grouping.groups import params_of, settings_of
 from ..registry import register
 from ..runtime.closure import run_closure
 from ..runtime.controller import Controller
@@ -45,10 +45,6 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in NAME_KEYS}
-
-
 @register(OPTIMIZERS)
 class ZeroShardedOptimizer(torch.optim.Optimizer):
     """Shards the state of any registered optimizer over the ranks of a DDP run.
@@ -71,8 +67,7 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         self.local: Any = None
         super().__init__(params, {})
         spec = OptimizerSpec({'type': optimizer_type, **kwargs})
-        needs_trial = self.world_size > 1 and vars(spec.cls).get('couples_tensors', True)
-        if needs_trial and couples_tensors(spec, self._params()[0].device):
+        if self.world_size > 1 and couples_tensors(spec, params_of(self.param_groups)[0].device):
             raise ConfigError(
                 f'{spec.cls.__name__} computes a statistic over all tensors, and under ZeRO each '
                 'rank would compute it over its own share. Use it without ZeroShardedOptimizer, or '
@@ -91,8 +86,8 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | {key: vars(self)[key] for key in own}
 
     def _share(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Deal the tensors out, largest first, and return this rank's part of each group."""
-        params = [param for group in groups for param in group['params']]
+        """Give each tensor, largest first, to the least loaded rank. Return this rank's groups."""
+        params = params_of(groups)
         if any(map(is_sharded, params)):
             raise ConfigError('FSDP already shards the state: use the plain optimizer with it.')
         for param in sorted(params, key=lambda p: -p.numel()):
@@ -100,16 +95,13 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
             heapq.heapreplace(self._loads, (load + param.numel(), rank))
             self._owner[param] = rank
         return [
-            {**_settings(g), 'params': [p for p in g['params'] if self._owner[p] == self.rank]}
+            {**settings_of(g), 'params': [p for p in g['params'] if self._owner[p] == self.rank]}
             for g in groups
         ]
 
     def _pull_settings(self) -> None:
         for group, local in zip(self.param_groups, self.local.param_groups):
-            group.update(_settings(local))
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group['params']]
+            group.update(settings_of(local))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -125,9 +117,9 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _changing_share(self) -> Iterator[None]:
-        """Give the inner optimizer the present settings, and the other ranks what it has done."""
+        """Pass the present settings to the inner optimizer, and afterwards broadcast its work."""
         for group, local in zip(self.param_groups, self.local.param_groups):
-            local.update(_settings(group))
+            local.update(settings_of(group))
         yield
         self._pull_settings()  # some optimizers count their steps in the group
         self._gathered = None
@@ -136,7 +128,7 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _broadcast(self) -> None:
-        params = self._params()
+        params = params_of(self.param_groups)
         for rank in range(self.world_size):
             for bucket in _buckets([p for p in params if self._owner[p] == rank]):
                 if len(bucket) == 1 and bucket[0].is_contiguous():
@@ -150,7 +142,7 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
 
     def _local_state(self) -> dict:
         """Return this rank's state, with each tensor under its place in the whole optimizer."""
-        index_of = {param: i for i, param in enumerate(self._params())}
+        index_of = {param: i for i, param in enumerate(params_of(self.param_groups))}
         return {index_of.get(key, key): value for key, value in self.state.items()}
 
     def consolidate_state_dict(self) -> None:
@@ -175,36 +167,25 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take this rank's share of a whole state, saved at any number of ranks."""
-        # Registered last, so that it sees the state after it has been matched by name.
-        handle = self.register_load_state_dict_pre_hook(lambda _, whole: self._load_share(whole))
-        try:
+        # Our hook is registered last, so it sees the state after that has been matched by name.
+        with self.register_load_state_dict_pre_hook(lambda _, whole: self._load_share(whole)):
             super().load_state_dict(state_dict)
-        finally:
-            handle.remove()
         self.state, self._gathered = self.local.state, None
         self._inner.start()  # it chooses its kernel again
         self._pull_settings()
 
     def _load_share(self, whole: dict[str, Any]) -> dict[str, Any]:
-        if [len(g['params']) for g in whole['param_groups']] != [
-            len(g['params']) for g in self.param_groups
-        ]:
+        saved_sizes = [len(group['params']) for group in whole['param_groups']]
+        if saved_sizes != [len(group['params']) for group in self.param_groups]:
             raise ConfigError("The saved groups differ in number or size from this optimizer's.")
+        pairs = zip(params_of(whole['param_groups']), params_of(self.param_groups))
+        others = {key for key, param in pairs if self._owner[param] != self.rank}
         groups = [
-            {
-                **_settings(saved),
-                'params': [
-                    key
-                    for key, param in zip(saved['params'], group['params'])
-                    if self._owner[param] == self.rank
-                ],
-            }
-            for saved, group in zip(whole['param_groups'], self.param_groups)
+            {**settings_of(group), 'params': [key for key in group['params'] if key not in others]}
+            for group in whole['param_groups']
         ]
-        others = {key for group in whole['param_groups'] for key in group['params']}
-        others -= {key for group in groups for key in group['params']}
         own = {key: value for key, value in whole['state'].items() if key not in others}
-        # Copies, as the whole state may be mapped from a file that is soon removed.
+        # Copy the tensors, as they may be mapped from a file that is soon removed.
         own = apply_to(own, torch.is_tensor, Tensor.clone)
         self.local.load_state_dict({'state': own, 'param_groups': groups})
         return {**whole, 'state': {}}

@@ -11,7 +11,7 @@ from mmengine.device import get_device
 from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 
-from ..checks import ConfigError, flag, number, read_numbers, unknown
+from ..checks import ConfigError, flag, number, read_numbers, refuse_unknown
 from ..compat.fsdp import is_flat_view
 from ..compat.wrappers import SCALER_PROGRESS
 from ..grouping.groups import params_of
@@ -48,10 +48,11 @@ class AutocastOptimWrapper(OptimWrapper):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.use_fsdp = flag('use_fsdp', use_fsdp) or any(map(is_flat_view, self._params()))
-        # Kept apart, as compiled code that read the groups would compile again for each new lr.
-        self._first = next(iter(self._params()), None)
-        dtypes = {param.dtype for param in self._params()}
+        params = params_of(self.optimizer.param_groups)
+        self.use_fsdp = flag('use_fsdp', use_fsdp) or any(map(is_flat_view, params))
+        # If compiled code looked this up in the groups, it would compile again for each new lr.
+        self._first_param = params[0] if params else None
+        dtypes = {param.dtype for param in params}
         default = torch.bfloat16 if torch.bfloat16 in dtypes else None
         self.cast_dtype = read_dtype('dtype', dtype) or default
         self._casts = _can_autocast(self._device_type(), self.cast_dtype)
@@ -73,11 +74,8 @@ class AutocastOptimWrapper(OptimWrapper):
                 'again when unscaled. Keep the weights in float32, or set loss_scale=None.'
             )
 
-    def _params(self) -> list[torch.Tensor]:
-        return params_of(self.optimizer.param_groups)
-
     def _device_type(self) -> str:
-        param = self._first
+        param = self._first_param
         # FSDP may keep the parameters on the CPU and compute elsewhere.
         if param is None or param.is_meta or (self.use_fsdp and param.is_cpu):
             return get_device()
@@ -95,8 +93,9 @@ class AutocastOptimWrapper(OptimWrapper):
 
     def step(self, **kwargs: Any) -> None:
         # GradScaler refuses an update with no gradients, as when all tensors are still frozen.
-        # Under FSDP other ranks may have some, and wait for this one.
-        if not self.use_fsdp and all(param.grad is None for param in self._params()):
+        # Under FSDP it must run anyway: other ranks may have gradients, and wait for this one.
+        params = params_of(self.optimizer.param_groups)
+        if not self.use_fsdp and all(param.grad is None for param in params):
             self.optimizer.step(**kwargs)
             return
         if self.clip_grad_kwargs:
@@ -125,13 +124,12 @@ def read_dtype(key: str, dtype: Any) -> torch.dtype | None:
     if dtype is None:
         return None
     name = str(dtype).removeprefix('torch.')
-    if name not in _DTYPES:
-        raise unknown(key, dtype, _DTYPES)
+    refuse_unknown(key, [name], _DTYPES)
     return _DTYPES[name]
 
 
 def _can_autocast(device_type: str, dtype: torch.dtype | None) -> bool:
-    """Find out whether torch honours `dtype`; newer versions only warn if they do not."""
+    """Try `dtype` on a product, since newer versions of torch only warn when they ignore it."""
     if device_type != 'cpu' or dtype is None:
         return True
     square = torch.ones(1, 1, dtype=torch.float32, device='cpu')
@@ -140,7 +138,7 @@ def _can_autocast(device_type: str, dtype: torch.dtype | None) -> bool:
         warnings.simplefilter('ignore')
         with torch.autocast('cpu', dtype):
             result = torch.mm(square, square).dtype
-    if dtype.itemsize > 2:
+    if dtype in (torch.float32, torch.float64):
         if result != dtype:
             warn(f'A CPU cannot autocast to {dtype}; the model runs in its own precision.')
         return False
@@ -175,8 +173,7 @@ def _build_scaler(device_type: str, arguments: dict[str, Any], sharded: bool) ->
 
         scaler_type = ShardedGradScaler
     accepted = inspect.signature(scaler_type).parameters
-    if stray := arguments.keys() - accepted.keys():
-        raise unknown('loss_scale key', stray.pop(), accepted)
+    refuse_unknown('loss_scale key', arguments, accepted)
     if 'device' in accepted:
         arguments = {'device': device_type} | arguments
     elif device_type != 'cuda' and arguments.get('enabled', True):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,22 +10,21 @@ import torch
 from mmengine.dist import all_gather
 from torch import Tensor, nn
 
+from ..compat.fsdp import is_dtensor
 from ..compat.wrappers import CLIP_METHOD
 from ..grouping.tensors import shard_groups
 from ..kernels import fused
 from .part import Part
 
-_JOINED = 2**12  # shorter vectors are joined: a call costs more than copying them
-_THREADED = 2**15  # a smaller tensor is done before a second thread has started
-_PLAIN = Tensor, torch.strided, torch.float32, True
-_kind = operator.attrgetter('__class__', 'layout', 'dtype', 'is_cpu')
+_JOINED = 2**12  # shorter vectors are concatenated, as a call for each costs more than the copy
+_THREADED = 2**15  # only from this size on does a second thread pay for its start
 
 
 class Clipping(Part):
     """Takes the place of torch's `clip_grad_norm_` in a wrapper that clips with it.
 
     Attributes:
-        norm: Of the present update's gradients before clipping, once it has been taken.
+        norm: The norm of this update's gradients before clipping. None until it is taken.
     """
 
     name = 'clipping'
@@ -72,8 +70,9 @@ class Clipping(Part):
         self, parameters: list[Tensor], max_norm: float, norm_type: float = 2.0, **options: Any
     ) -> float:
         """Return the norm as a number. The wrapper would wait for it anyway, to log it."""
-        norm = (self._across_ranks or clip_grad_norm_)(parameters, max_norm, norm_type, **options)
-        self.norm = float(norm.full_tensor() if hasattr(norm, 'full_tensor') else norm)
+        clip = self._across_ranks or clip_grad_norm_
+        norm: Any = clip(parameters, max_norm, norm_type, **options)
+        self.norm = float(norm.full_tensor() if is_dtensor(norm) else norm)
         return self.norm
 
 
@@ -86,7 +85,7 @@ def _clip_shards(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Clip FSDP1's pieces. Its own method would take in the tensors of other optimizers."""
+    """Clip FSDP1's pieces. FSDP's own method would include the tensors of other optimizers."""
     norm = functools.partial(torch.linalg.vector_norm, ord=float(norm_type))
     pieces = [param for param in parameters if param.grad.numel()]
     norms: list[Tensor] = []
@@ -114,18 +113,22 @@ def clip_grad_norm_(
     """Do as torch's function does; faster for the 2-norm of float32 gradients on a CPU."""
     parameters = list(parameters)
     grads = [grad for param in parameters if (grad := param.grad) is not None]
-    if grads and norm_type == 2 and foreach is None and {*map(_kind, grads)} == {_PLAIN}:
+    if grads and norm_type == 2 and foreach is None and all(map(_is_float32_on_cpu, grads)):
         with contextlib.suppress(*fused.REFUSALS):  # a kernel refuses before it changes anything
             norm = _total_norm(grads)
             if math.isfinite(norm):
                 factor = float(max_norm) / (norm + 1e-6)
-                if factor < 1:  # a GPU could not ask this without waiting
-                    # The step's `grad_scale` saves a tenth at best: it writes gradients back too.
+                if factor < 1:  # torch always scales, since on a GPU this test would be a wait
                     fused.scale(grads, factor)
                 return norm
     return torch.nn.utils.clip_grad_norm_(
         parameters, max_norm, norm_type, error_if_nonfinite, foreach
     )
+
+
+def _is_float32_on_cpu(grad: Tensor) -> bool:
+    is_dense = type(grad) is Tensor and grad.layout is torch.strided
+    return is_dense and grad.dtype is torch.float32 and grad.is_cpu
 
 
 def _total_norm(grads: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from ..compat.wrappers import accumulation, max_iters
 
 @dataclass
 class Clock:
-    """Plain numbers, so that a model may refer to its clock and still be copied by itself.
+    """Holds only numbers, so that copying a model that refers to it copies no optimizer.
 
     Attributes:
         iteration: Iterations done.
@@ -36,6 +36,7 @@ class Clock:
         """Learn the lengths from the Runner that is training, if one is."""
         info = MessageHub.get_current_instance().runtime_info
         iterations, epochs = info.get('max_iters'), info.get('max_epochs')
+        # The hub may be another Runner's. It is ours if it trains, and for as long as we do.
         is_training = info.get('loop_stage') == 'train' and self.max_iters in (None, iterations)
         if is_training and iterations and epochs:
             self.max_iters, self.epoch_length = iterations, iterations // epochs

@@ -28,8 +28,8 @@ class Controller:
         wrapper: None for a bare optimizer.
         parts: By name, in the order of `ORDER`.
         kernel: A step to take in place of the optimizer's own.
-        is_bare_step: A script called `optimizer.step` itself, so the wrapper does not clip.
-        has_closure: `step` was given a closure, so this update's gradients are still to come.
+        is_bare_step: True if a script called `optimizer.step` itself, so nothing has clipped.
+        has_closure: True if `step` was given a closure, which has yet to make the gradients.
         skipping: A part sets this to leave out the rest of the present update.
     """
 
@@ -40,14 +40,15 @@ class Controller:
         self.parts: dict[str, Part] = {}
         self.kernel: Callable[..., Any] | None = None
         self.skipping = self.is_bare_step = self.has_closure = False
-        self._is_started = self._is_updating = self._is_counted = False
+        self._is_started = self._is_updating = self._knows_update_count = False
         self._schedulers: list[weakref.ref] = []
         self._knows_all_schedulers = False
         self._unclaimed: dict[str, dict] = {}  # loaded states of parts that are not there yet
-        self._on_wrapper: dict[str, Any] = {}  # what each override hides; None: the class's own
+        # The attribute that each override hides, or None if it hides a method of the class.
+        self._on_wrapper: dict[str, Any] = {}
         self._on_optimizer: dict[str, Any] = {}
         self._handlers: dict[str, Callable] = {}
-        if isinstance(optimizer, Optimizer):  # DeepSpeed's is not, and steps through the wrapper
+        if isinstance(optimizer, Optimizer):  # for DeepSpeed's own class, only the wrapper is ours
             vars(optimizer)[_ATTRIBUTE] = self
             self.override_optimizer('step', self._step)
             self.override_optimizer('state_dict', self._state_dict)
@@ -85,7 +86,7 @@ class Controller:
         vars(self.wrapper)[name] = value
 
     def override_optimizer(self, name: str, handler: Callable) -> None:
-        """Send a method's calls to `handler`, through a bound method, as schedulers expect one."""
+        """Send a method's calls to `handler`. It stays a bound method, which schedulers need."""
         optimizer, current = self.optimizer, getattr(self.optimizer, name)
         self._on_optimizer.setdefault(name, vars(optimizer).get(name))
         self._handlers[name] = handler
@@ -121,7 +122,7 @@ class Controller:
     # Parts and schedulers
 
     def add(self, part: _Part) -> _Part:
-        """Add a part, in place of any other of its name. It may come after its state has loaded."""
+        """Add a part, replacing any of the same name. It gets state that was loaded earlier."""
         if part.name in self.parts:
             self.remove(self.parts[part.name])
         part.controller = self
@@ -184,14 +185,14 @@ class Controller:
             clock.read_wrapper(self.wrapper)
             if clock.epoch_length is None:
                 clock.read_message_hub()
-        if not self._is_counted:  # no count was saved, but the Runner knows the iteration
+        if not self._knows_update_count:  # none was saved, but the Runner knows the iteration
             clock.update = max(clock.update, clock.iteration // clock.accumulation)
-        self._is_counted = True
+        self._knows_update_count = True
         for part in self._each_part():
             part.on_start()
 
-    # An update. It is kept from torch.compile, which would compile again for each new lr or count.
-    # torch 2.1 would also set `capturable` on an optimizer that compiled code has seen.
+    # An update. torch.compile skips it, as it would compile again for each new lr or count.
+    # torch 2.1 would also set `capturable` on an optimizer that it has traced.
 
     @never_compiled
     def _pass_on(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +216,7 @@ class Controller:
 
     @never_compiled
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_updating:
+        if not self._is_updating:  # a script has called `optimizer.step` itself
             self.is_bare_step = True
             return self._update(self._step, *args, **kwargs)
         for part in self._each_part():
@@ -286,8 +287,8 @@ class Controller:
             part.load_state_dict(record['parts'].get(part.name, {}))
             part.before_load(saved)
         result = self._original(self.optimizer, 'load_state_dict')(saved, *args, **kwargs)
-        self._is_counted = record.get('updates') is not None
-        self.clock.update = record['updates'] if self._is_counted else _most_steps(saved)
+        self._knows_update_count = record.get('updates') is not None
+        self.clock.update = record['updates'] if self._knows_update_count else _most_steps(saved)
         for part in self._each_part():
             part.after_load()
         self.restart()

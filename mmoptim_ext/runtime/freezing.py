@@ -32,7 +32,7 @@ def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Par
     """Turn `requires_grad` off. Return the tensors for which DDP or FSDP1 needs it to stay on."""
     if fsdp_units(model):  # FSDP1 keeps the flag on its own flat tensor
         return params
-    insisted: list[nn.Parameter] = []
+    must_stay_on: list[nn.Parameter] = []
     for param in params:
         param.requires_grad_(False).grad = None
     for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
@@ -40,18 +40,18 @@ def _stop_gradients(model: nn.Module, params: list[nn.Parameter]) -> list[nn.Par
         affected = [p for p in params if id(p) in own]
         has_trainable = any(p.requires_grad for p in ddp.parameters())
         if affected and not (has_trainable and rebuild_reducer(ddp)):
-            insisted += affected
-    for param in insisted:
+            must_stay_on += affected
+    for param in must_stay_on:
         param.requires_grad_(True)
-    return insisted
+    return must_stay_on
 
 
 class _StatisticsHold:
-    """Runs a norm layer in eval mode. It acts at each call, as the loops keep calling train()."""
+    """Puts a norm layer in eval mode for each forward pass, since loops keep calling train()."""
 
     def __init__(self, norm: nn.Module, until: float) -> None:
         self.norm, self.until = norm, until
-        self.is_on = False  # a flag, as torch.compile would compile again for each new count
+        self.is_on = False  # compiled code that compared counts would compile again at each update
         self.was_training = True
         vars(norm)[_HOLD] = self
         self.hooks = [
@@ -77,8 +77,8 @@ class _StatisticsHold:
 def _warn_of_checkpointing(plan: Plan) -> None:
     """Under reentrant checkpointing, a block gets no gradients if its input needs none."""
     flags = ('with_cp', 'use_checkpoint', 'grad_checkpointing', 'gradient_checkpointing')
-    for entry in plan.entries:
-        owners = () if entry.frozen else entry.tensor.owners[0]
+    for entry in (entry for entry in plan.entries if not entry.frozen):
+        owners = entry.tensor.owners[0]
         flags_on = [flag for module in owners for flag in flags if vars(module).get(flag) is True]
         if flags_on:
             warn(
@@ -110,7 +110,7 @@ class Freezing(Part):
         entries = self.plan.entries
         by_rule = [e.tensor.param for e in entries if e.frozen and e.tensor.param.requires_grad]
         self.discarded = _stop_gradients(self.model, by_rule) if by_rule else []
-        self._hold_norms(self.model, self.plan)
+        self._hold_norms(self.model)
         del self.model  # a copy of the wrapper must not take DDP along
         if by_rule and not entries[0].tensor.param.requires_grad:
             _warn_of_checkpointing(self.plan)
@@ -119,19 +119,20 @@ class Freezing(Part):
         for hold in self.holds:
             hold.remove()
 
-    def _hold_norms(self, model: nn.Module, plan: Plan) -> None:
-        """Set the holds of this plan's norm layers, in place of an earlier optimizer's."""
-        until = {id(entry.tensor.param): _statistics_held_until(entry) for entry in plan.entries}
+    def _hold_norms(self, model: nn.Module) -> None:
+        """Carry out `freeze_stats`. This replaces the holds that an earlier optimizer has set."""
+        until = {id(e.tensor.param): _statistics_held_until(e) for e in self.plan.entries}
         if not any(until.values()) and not any(_HOLD in vars(m) for m in model.modules()):
             return
         for _, chain in walk(unwrap(model)):
             if getattr(norm := chain[-1], 'track_running_stats', False):
                 # A norm with no tensors of its own goes with the nearest module that has some.
                 params = next(p for module in reversed(chain) if (p := list(module.parameters())))
-                limit = min(until.get(id(param), -1) for param in params)  # -1: another optimizer's
-                if limit >= 0 and _HOLD in vars(norm):
+                if any(id(param) not in until for param in params):
+                    continue  # it belongs to another optimizer
+                if _HOLD in vars(norm):
                     vars(norm)[_HOLD].remove()
-                if limit > 0:
+                if limit := min(until[id(param)] for param in params):
                     self.holds.append(_StatisticsHold(norm, limit))
         self._switch_holds()
 
@@ -143,8 +144,8 @@ class Freezing(Part):
 
     def before_update(self) -> None:
         waiting = self._discard_gradients()
-        # GradScaler refuses a step with no gradient at all, so that is skipped. But a closure is
-        # yet to make gradients, and under FSDP1 another rank may have some.
+        # Skip an update with no gradients at all, which GradScaler would refuse. We cannot tell
+        # before a closure has run, or under FSDP1, where another rank may have gradients.
         if waiting and not self.controller.has_closure and not is_flat_view(waiting[0]):
             self.controller.skipping |= all(p.grad is None for p in self.controller.params())
         self._check_left_out()
@@ -160,14 +161,12 @@ class Freezing(Part):
         return waiting
 
     def _check_left_out(self) -> None:
-        if not any(tensor.param.requires_grad for tensor in self.left_out):
+        unfrozen = [tensor for tensor in self.left_out if tensor.param.requires_grad]
+        if not unfrozen:
             return
-        added = set(map(id, self.controller.params()))
-        names = [
-            t.name for t in self.left_out if t.param.requires_grad and id(t.param) not in added
-        ]
         self.left_out = [tensor for tensor in self.left_out if not tensor.param.requires_grad]
-        if names:
+        trained = set(map(id, self.controller.params()))
+        if names := [tensor.name for tensor in unfrozen if id(tensor.param) not in trained]:
             warn(
                 f'{some(names)} had requires_grad=False when the optimizer was built, so they are '
                 'not in it and will not train. To release tensors later, use freeze_until.'

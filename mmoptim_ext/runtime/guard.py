@@ -12,7 +12,7 @@ from mmengine.hooks import EMAHook
 from mmengine.logging import MessageHub
 from torch import Tensor, nn
 
-from ..checks import count, flag, number, unknown
+from ..checks import count, flag, number, refuse_unknown
 from ..compat.fsdp import local_share
 from ..compat.runners import calling_runner
 from ..grouping.plan import Plan
@@ -20,8 +20,8 @@ from ..logs import warn
 from .clipping import Clipping
 from .part import Part
 
-_SPIKE_WARMUP = 10  # updates, before which nothing counts as a spike
-_SPIKE_MEMORY = 100
+_SPIKE_WARMUP = 10  # nothing counts as a spike in this many first updates
+_SPIKE_MEMORY = 100  # the usual norm is a moving average over about this many updates
 
 
 def guard_settings(cfg: Any) -> dict[str, Any] | None:
@@ -30,8 +30,7 @@ def guard_settings(cfg: Any) -> dict[str, Any] | None:
         return dict(only_beside_clipping=True)
     if not isinstance(cfg, Mapping):
         return {} if flag('skip_bad_updates', cfg) else None
-    if stray := cfg.keys() - {'max_in_a_row', 'spike_sigmas'}:
-        raise unknown('skip_bad_updates key', stray.pop(), ['max_in_a_row', 'spike_sigmas'])
+    refuse_unknown('skip_bad_updates key', cfg, ['max_in_a_row', 'spike_sigmas'])
     sigmas = cfg.get('spike_sigmas')
     return dict(
         max_in_a_row=count('max_in_a_row', cfg.get('max_in_a_row', 10), at_least=1),
@@ -102,9 +101,8 @@ class Guard(Part):
         return is_wanted or not self.only_beside_clipping
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            key: getattr(self, key) for key in ('skipped', 'in_a_row', 'seen', 'mean', 'variance')
-        }
+        keys = 'skipped', 'in_a_row', 'seen', 'mean', 'variance'
+        return {key: getattr(self, key) for key in keys}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped = self.in_a_row = self.seen = 0
@@ -125,7 +123,8 @@ class Guard(Part):
         self.averaged.copy = state.get('averaged', [])
 
     def on_start(self) -> None:
-        # Weights may have been loaded since. A script may also have run its first batch already.
+        # Copy the statistics again, as weights may have been loaded. But a batch that has already
+        # run may have spoilt them, and then the old copy stays.
         if self.losses:
             return
         present = self.statistics.take()
@@ -181,7 +180,7 @@ class Guard(Part):
                 self._problem = (
                     f'the norm of the gradient is {norm:.3g}, against a usual {self.mean:.3g}'
                 )
-                norm = limit  # so a lasting rise lifts the limit step by step
+                norm = limit  # a spike counts as the limit, so only a lasting rise lifts that
             self.seen += 1
             weight, gap = 1 / min(self.seen, _SPIKE_MEMORY), norm - self.mean
             self.mean += weight * gap
@@ -213,7 +212,7 @@ class Guard(Part):
             )
 
     def _is_scalers_search(self) -> bool:
-        """A gradient that overflows under a finite loss only means that the scale is too high."""
+        """GradScaler finds its scale by overflowing. With a finite loss, that is no bad update."""
         if self._scaler is None or not self._scaler_overflowed:
             return False
         has_bad_loss = torch.tensor(float(not all(loss.isfinite().all() for loss in self.losses)))

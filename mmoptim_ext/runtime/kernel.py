@@ -1,8 +1,8 @@
 """Gives torch's own optimizers a fused step, for each tensor on which that is valid.
 
-torch's `fused=True` is all or nothing, and goes wrong without a word on some layouts and dtypes.
-Models are also moved, cast and re-laid after their optimizer is built. So the choice is made
-afresh for each tensor at each step, and what does not fit goes through torch's plain step.
+torch's `fused=True` applies to all tensors, and is silently wrong for some strides and dtypes. A
+model may also change its device, dtype or memory format after its optimizer is built. So we choose
+for each tensor at each step, and one that does not fit takes torch's unfused step.
 """
 
 from collections.abc import Callable
@@ -11,14 +11,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ..compat.wrappers import never_compiled
-from ..kernels.fused_step import (
-    CLASSES,
-    FusedStep,
-    Group,
-    kernel_works,
-    unpool_counters,
-    without_flags,
-)
+from ..grouping.groups import params_of
+from ..kernels.fused_step import CLASSES, FusedStep, kernel_works, unpool_counters, without_flags
 from ..kernels.layouts import PLAIN_TYPES
 from .closure import run_closure
 from .controller import Controller
@@ -36,16 +30,16 @@ def speed_up(optimizer: Optimizer) -> None:
     cls = type(optimizer)
     if cls not in CLASSES or 'step' in vars(optimizer):
         return
-    if not all(map(_leaves_choice, [optimizer.defaults, *optimizer.param_groups])):
+    if not all(map(_names_no_kernel, [optimizer.defaults, *optimizer.param_groups])):
         return
-    params = (param for group in optimizer.param_groups for param in group['params'])
+    params = params_of(optimizer.param_groups)
     kinds = {(p.device, p.dtype) for p in params if type(p) in PLAIN_TYPES}
     if any(kernel_works(cls, *kind) for kind in kinds):
         Controller.of(optimizer).add(FusedKernel())
 
 
 class FusedKernel(Part):
-    """Marks groups with `fused=True`. That is safe only beside our step, so it is never saved."""
+    """Sets `fused=True` in the groups. Only our step makes that safe, so it is never saved."""
 
     name = 'kernel'
 
@@ -62,9 +56,10 @@ class FusedKernel(Part):
         vars(self.controller.optimizer).update(self.copy_without_flags())
 
     def on_start(self) -> None:
-        # Set after construction, the flag leaves unscaling to GradScaler, as the plain step needs.
+        # An optimizer that is built with `fused=True` unscales gradients in its kernel. We set the
+        # flag later, so GradScaler still unscales them, which the unfused step needs.
         optimizer = self.controller.optimizer
-        for group in filter(_leaves_choice, [optimizer.defaults, *optimizer.param_groups]):
+        for group in filter(_names_no_kernel, [optimizer.defaults, *optimizer.param_groups]):
             group['fused'] = True
 
     @never_compiled
@@ -87,6 +82,6 @@ class FusedKernel(Part):
         return state | {'defaults': defaults, 'param_groups': groups}
 
 
-def _leaves_choice(group: Group) -> bool:
+def _names_no_kernel(group: dict[str, Any]) -> bool:
     special = group.get('differentiable') or group.get('capturable')
     return group.get('fused') is None and group.get('foreach') is None and not special

@@ -21,14 +21,14 @@ def holds_average(saved: Any) -> bool:
 
 
 class Modes(Part):
-    """Puts the averaged weights into the model, and takes them out again without a trace.
+    """Puts the averaged weights into the model, and later restores the training weights exactly.
 
-    The optimizer's own way back rounds, so a run would depend on when it was saved. The training
-    weights therefore wait in the optimizer's state, which takes them into a checkpoint too.
+    The optimizer's `train()` recomputes them with rounding errors, so a run would depend on when it
+    was saved. We keep a copy in the optimizer's state instead, which checkpoints then hold too.
 
     Args:
         optimizer: The one that has the modes; under ZeRO, the inner one.
-        around: Makes a context for each switch.
+        around: Returns a context manager, in which each switch is made.
     """
 
     name = 'modes'
@@ -37,7 +37,7 @@ class Modes(Part):
         self, optimizer: Any, around: Callable[[], AbstractContextManager] = nullcontext
     ) -> None:
         self.optimizer, self.around = optimizer, around
-        self.is_training: bool | None = None  # None: as a checkpoint has it
+        self.is_training: bool | None = None  # None after a load, when either mode is possible
 
     def on_attach(self) -> None:
         if engine_of(self.controller.wrapper) == 'DeepSpeed':

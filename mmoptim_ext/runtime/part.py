@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 ORDER = (
     'kernel',  # runtime/kernel.py: the fused step
     'names',  # resume/by_name.py: saved state follows tensor names
-    'values',  # resume/group_values.py: the config wins where it has changed
+    'values',  # resume/group_values.py: a resume uses the values that were edited in the config
     'overlaps',  # schedulers/windows.py: which schedule sets which group
     'replay',  # resume/schedules.py: stock schedulers follow a changed config
     'modes',  # runtime/modes.py: a schedule-free optimizer's train and eval modes
@@ -45,7 +45,7 @@ class Part:
         """The part has been removed."""
 
     def on_start(self) -> None:
-        """An iteration is about to begin, and schedulers, groups, state or parts are new."""
+        """The first iteration is next, or the first since a scheduler, group, load or new part."""
 
     def on_new_group(self, group: dict[str, Any]) -> None:
         """A script is about to add `group` to the optimizer."""
@@ -79,7 +79,7 @@ class Part:
         """Edit the optimizer's own state on its way out."""
 
     def before_load(self, saved: dict[str, Any]) -> None:
-        """Edit the optimizer's own state on its way in. Replace its items; change none in place."""
+        """Edit the optimizer's own state on its way in. Replace items, as they are the caller's."""
 
     def after_load(self) -> None:
         """The optimizer and the clock have their saved state."""

@@ -13,7 +13,6 @@ from .part import Part
 
 # The options by which optimizers keep what rounding would lose.
 _KEEPING_OPTIONS = re.compile('kahan|master_weight|stochastic_round')
-_SAMPLE = 1024
 
 
 class Rounding(Part):
@@ -50,7 +49,7 @@ def _keeps_remainder(options: dict[str, Any]) -> bool:
 
 
 def _share_stuck(param: Any, lr: float) -> float:
-    """Return the share of a sample of the elements that a step of `lr` leaves as they are."""
+    """Estimate the share of the elements that a step of `lr` leaves unchanged."""
     local = local_share(param).detach().flatten()
-    sample = local[:: len(local) // _SAMPLE + 1]
+    sample = local[:: len(local) // 1024 + 1]
     return (sample + lr == sample).sum().item() / max(1, len(sample))

@@ -48,7 +48,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         from deepspeed.moe.utils import has_moe_layers
 
         zero = self.config.get('zero_optimization', {})
-        offloads = (zero.get(f'offload_{what}') or {} for what in ('optimizer', 'param'))
+        offloads = [zero.get('offload_optimizer') or {}, zero.get('offload_param') or {}]
         accumulates_in = self.config.get('data_types', {}).get('grad_accum_dtype')
         wrapper = lookup(OPTIM_WRAPPERS, optim_wrapper.get('type', 'OptimWrapper'))
         if not zero.get('stage'):
@@ -74,15 +74,18 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
                 'For mixed precision, give the strategy bf16=dict(enabled=True).'
             )
         cfg = {**optim_wrapper, 'type': DeepSpeedEngineOptimWrapper}
-        limit, steps = map(self.config.get, ('gradient_clipping', 'gradient_accumulation_steps'))
-        given = dict(clip_grad=limit and dict(max_norm=limit), accumulative_counts=steps)
+        given: dict[str, Any] = {}  # the strategy's settings, under the wrapper's names
+        if limit := self.config.get('gradient_clipping'):
+            given['clip_grad'] = dict(max_norm=limit)
+        if (steps := self.config.get('gradient_accumulation_steps') or 1) != 1:
+            given['accumulative_counts'] = steps
         for key, value in given.items():
-            if value and value != 1 and cfg.setdefault(key, value) != value:
+            if cfg.setdefault(key, value) != value:
                 raise ConfigError(
                     f'optim_wrapper.{key} is {cfg[key]}, and the strategy has {value}.'
                 )
         if cfg.get('skip_bad_updates') and not cfg.get('clip_grad'):
-            cfg['clip_grad'] = dict(max_norm=math.inf)  # this has the norm taken
+            cfg['clip_grad'] = dict(max_norm=math.inf)  # this takes the norm, and clips nothing
         wrapper = super().build_optim_wrapper(cfg, model)
         require_elementwise(wrapper.optimizer, cfg['optimizer'], 'DeepSpeed')
         self._add_clipping(wrapper, model).clip_across_ranks(wrapper.gradient_norm)
@@ -99,9 +102,9 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         config['train_micro_batch_size_per_gpu'] = batch
         if self._step is not None:
             config |= self.optim_wrapper.engine_config()
-        elif config['zero_optimization']['stage'] < 3:  # these shard only what training needs
+        elif config['zero_optimization']['stage'] < 3:  # a test has nothing for these to shard
             del config['zero_optimization']
-        optimizer = self._step and self._step.flat_optimizer
+        optimizer = None if self._step is None else self._step.flat_optimizer
         engine, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=config)
         self.model = MMDeepSpeedEngineWrapper(model=engine, inputs_to_half=self._inputs_to_half)
         if self._step is not None:
@@ -109,7 +112,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
 
     @contextlib.contextmanager
     def _whole_weights(self, keep: bool) -> Iterator[dict[Tensor, Tensor]]:
-        """Put whole weights from main memory into the model for a while; float32 if trained."""
+        """Gather the weights, in float32 if trained. With `keep`, lend the model CPU copies."""
         from deepspeed.runtime.zero import GatheredParameters
 
         self.model.empty_partition_cache()
@@ -133,8 +136,8 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
                 setattr(module, name, wholes[param])
             yield wholes
         finally:
-            for place in places:
-                setattr(*place)
+            for module, name, param in places:
+                setattr(module, name, param)
 
     def model_state_dict(self) -> dict:
         with self._whole_weights(keep=is_main_process()):
@@ -163,7 +166,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         return super().load_checkpoint(filename, **kwargs)
 
     def resume(self, filename: str, *, callback: Any = None, **kwargs: Any) -> dict:
-        """A folder is from `DeepSpeedStrategy`, and needs the same groups and ranks as then."""
+        """Also read the folders of `DeepSpeedStrategy`, given the same groups and ranks."""
         if self._step is None or not os.path.isdir(filename):
             return super().resume(filename, callback=callback, **kwargs)
         _, checkpoint = self.model.load_checkpoint(

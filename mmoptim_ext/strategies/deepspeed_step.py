@@ -28,7 +28,7 @@ class DeepSpeedEngineOptimWrapper(OptimWrapper):
 
     @property
     def loss_scaler(self) -> SimpleNamespace:
-        """As much of a GradScaler as tells a search for the scale from a bad update."""
+        """Stand in for a GradScaler, so that Guard can tell an overflow from a bad update."""
         scale = self.engine.optimizer.loss_scale
         return SimpleNamespace(is_enabled=self.engine.fp16_enabled, get_scale=lambda: scale)
 
@@ -45,14 +45,14 @@ class DeepSpeedEngineOptimWrapper(OptimWrapper):
         self._inner_count += 1
 
     def gradient_norm(self, *args: Any) -> Tensor:
-        """Takes the place of clipping, which the engine does as it steps."""
+        """Return the norm without clipping, since the engine clips as it steps."""
         return deepspeed.gradient_norm(self.engine.optimizer)
 
     def step(self, **kwargs: Any) -> None:
         if self.clip_grad_kwargs:
             self._clip_grad()
         if not (self.loss_scaler.is_enabled() and self.engine.optimizer.overflow):
-            self.optimizer.step(**kwargs)  # as under a GradScaler
+            self.optimizer.step(**kwargs)  # an overflow skips this, as under a GradScaler
 
     def zero_grad(self, **kwargs: Any) -> None:
         """The engine does this as it steps."""
@@ -72,11 +72,11 @@ class EngineStep(WholeState):
     def __init__(self, spec: OptimizerSpec) -> None:
         self.spec = spec
         self.pieces: dict[Tensor, FlatPiece] = {}
-        self._places: dict[Tensor, tuple[Tensor, slice]] = {}  # in the engine's flat tensors
+        self._places: dict[Tensor, tuple[Tensor, slice]] = {}  # where the engine keeps each
 
     def on_attach(self) -> None:
         optimizer = self.controller.optimizer
-        optimizer.state.clear()  # Adagrad starts with some
+        optimizer.state.clear()  # Adagrad makes state when it is built
         if fused := self.controller.parts.get('kernel'):
             self.controller.remove(fused)
         self.controller.kernel = lambda _: None  # the engine steps in `after_update`
@@ -88,9 +88,8 @@ class EngineStep(WholeState):
 
     def _groups(self) -> list[tuple[dict, list[Tensor]]]:
         """Return the groups that have tensors to train, with those tensors."""
-        return [
-            pair for pair in zip(self.controller.optimizer.param_groups, self._trained) if pair[1]
-        ]
+        pairs = zip(self.controller.optimizer.param_groups, self._trained)
+        return [(group, params) for group, params in pairs if params]
 
     def _pairs(self) -> Iterator[tuple[dict, dict]]:
         return zip((group for group, _ in self._groups()), self.flat_optimizer.param_groups)
@@ -125,7 +124,7 @@ class EngineStep(WholeState):
 
     def state_dict(self) -> dict[str, Any]:
         scaler = vars(self.engine.optimizer.loss_scaler)
-        return {key: scaler[key] for key in deepspeed.SCALER_PROGRESS if scaler['dynamic']}
+        return {key: scaler[key] for key in deepspeed.SCALER_PROGRESS} if scaler['dynamic'] else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (scaler := self.engine.optimizer.loss_scaler).dynamic:
@@ -143,7 +142,7 @@ class EngineStep(WholeState):
         super().before_save(saved)
 
     def before_load(self, saved: dict[str, Any]) -> None:
-        params = list(self.controller.params())
+        params = self.controller.params()
         self._check_steps({params[index]: state for index, state in saved['state'].items()})
         super().before_load(saved)
         for index, state in saved['state'].items():

@@ -16,7 +16,7 @@ from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import STRATEGIES
 from torch import Tensor, nn
 
-from ..checks import ConfigError, flag, some, unknown
+from ..checks import ConfigError, flag, refuse_unknown, some
 from ..compat.fsdp import is_sharded
 from ..compat.modules import NO_DECAY_FLAG
 from ..compat.runners import replaced
@@ -43,8 +43,7 @@ class _FullySharded(ShardingStrategy):
         """Return the modules to gather one at a time, inner ones first."""
         _, *modules = model.modules()
         classes = {type(module).__name__ for module in modules}
-        if missing := set(self.units) - classes:
-            raise unknown('class in strategy.units:', missing.pop(), classes)
+        refuse_unknown('class in strategy.units:', self.units, classes)
         return [module for module in reversed(modules) if type(module).__name__ in self.units]
 
     def _load_weights(self, weights: dict, strict: bool) -> Any:
@@ -53,7 +52,7 @@ class _FullySharded(ShardingStrategy):
     def load_model_state_dict(
         self, state_dict: dict, *, strict: bool = False, revise_keys: Sequence = ()
     ) -> None:
-        """As in MMEngine, weights that do not fit are passed over with a warning."""
+        """Skip weights of the wrong shape with a warning, as MMEngine does."""
         for pattern, new in revise_keys:
             state_dict = {re.sub(pattern, new, key): value for key, value in state_dict.items()}
         shapes = {name: t.shape for t in list_tensors(self.model) for name in t.names}
@@ -101,13 +100,13 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
     def build_optim_wrapper(self, optim_wrapper: dict, model: nn.Module) -> BaseOptimWrapper:
         if 'optimizer' not in optim_wrapper:
             raise ConfigError("MMEngine's FSDP wrapper steps one optimizer. Use FSDP2Strategy.")
-        # MMEngine's default would take each flattened weight for a vector.
+        # MMEngine's default constructor would take each flattened weight for a vector.
         optim_wrapper = {'constructor': 'GroupedOptimWrapperConstructor', **optim_wrapper}
         wrapper = super().build_optim_wrapper(optim_wrapper, model)
         if groups := shard_groups(model):
             require_elementwise(wrapper.optimizer, optim_wrapper['optimizer'], 'FSDP1')
         pieces: dict[Tensor, FlatPiece] = {}
-        for group in dict.fromkeys(groups.values()):
+        for group in dict.fromkeys(groups.values()):  # each process group, once
             tensors = [t for t in list_tensors(model) if groups.get(t.param) is group]
             sizes = all_gather_object([tensor.param.numel() for tensor in tensors], group)
             for tensor, by_rank in zip(tensors, zip(*sizes)):
@@ -222,10 +221,9 @@ def _read_precision(cfg: Any) -> Any:
     if not isinstance(cfg, Mapping):
         raise ConfigError(f'strategy.mixed_precision must be a dict, not {cfg!r}.')
     known = [field.name for field in dataclasses.fields(MixedPrecisionPolicy)]
+    refuse_unknown('strategy.mixed_precision key', cfg, known)
     arguments: dict[str, Any] = {}
     for key, value in cfg.items():
-        if key not in known:
-            raise unknown('strategy.mixed_precision key', key, known)
         read = read_dtype if key.endswith('dtype') else flag
         arguments[key] = read(f'strategy.mixed_precision.{key}', value)
     return MixedPrecisionPolicy(**arguments)

@@ -35,12 +35,11 @@ class FlatPiece(NamedTuple):
     def cut(self, state: dict[str, Any]) -> dict[str, Any]:
         if self.span.start == self.span.stop:
             return {}
-        return {
-            key: self.share(value).clone()
-            if key != 'step' and torch.is_tensor(value) and value.shape == self.shape
-            else _on_cpu(value)
-            for key, value in state.items()
-        }
+        own = {}
+        for key, value in state.items():
+            is_moment = key != 'step' and torch.is_tensor(value) and value.shape == self.shape
+            own[key] = self.share(value).clone() if is_moment else _on_cpu(value)
+        return own
 
 
 class MeshPiece(NamedTuple):
@@ -89,7 +88,7 @@ class OwnedPiece(NamedTuple):
 
 
 def _has_elements(value: Any) -> bool:
-    """Tell a moment from a count."""
+    """True for state such as Adam's moments, and False for a step count."""
     return torch.is_tensor(value) and value.ndim > 0
 
 
