@@ -11,6 +11,11 @@ from torch import Tensor
 SCALER_PROGRESS = ('cur_scale', 'cur_iter', 'last_overflow_iter', 'cur_hysteresis')
 
 
+def is_zero3_shard(param: Tensor) -> bool:
+    """Has stage 3 split this tensor between the ranks?"""
+    return hasattr(param, 'ds_shape')
+
+
 def locate(zero: Any, param: Any, group: int) -> tuple[Tensor, int, slice]:
     """Say where this rank keeps the float32 copy of its piece of a tensor.
 
@@ -20,7 +25,7 @@ def locate(zero: Any, param: Any, group: int) -> tuple[Tensor, int, slice]:
         index, offset, size = zero.grad_position[zero.get_param_id(param)]
         flat, numel = zero.fp32_partitioned_groups_flat[index], param.ds_numel
         start = size * dist.get_rank()
-    else:  # the others split each group, whose tensors are views of one block
+    else:  # stages 1 and 2 split each group, whose tensors are views of one block
         (flat,), numel = zero.optimizer.param_groups[group]['params'], param.numel()
         size = flat.numel()
         start = size * dist.get_rank() - param.storage_offset()

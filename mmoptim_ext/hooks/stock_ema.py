@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..checks import some
+from ..compat.deepspeed import is_zero3_shard
 from ..compat.fsdp import is_sharded
 from ..grouping.tensors import unwrap
 from ..logs import warn
@@ -44,7 +45,7 @@ def warn_of_faults(runner: Runner | None, model: nn.Module) -> None:
     """Our constructors and SafeResumeHook both call this, since a config may have only one."""
     for hook in getattr(runner, 'hooks', ()):
         if isinstance(hook, EMAHook):
-            sharded = any(is_sharded(p) or hasattr(p, 'ds_shape') for p in model.parameters())
+            sharded = any(is_sharded(p) or is_zero3_shard(p) for p in model.parameters())
             ddp = isinstance(runner, FlexibleRunner) and isinstance(model, DistributedDataParallel)
             said = vars(hook).setdefault('mmoptim_warnings', set())
             for message in {*faults(hook, model, sharded=sharded, flexible_ddp=ddp)} - said:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..compat.deepspeed import is_zero3_shard
 from ..compat.fsdp import is_dtensor, is_flat_view
 
 
@@ -49,7 +50,7 @@ def add_up(values: Tensor, groups: tuple[Any, ...]) -> Tensor:
 
 def is_flat_piece(param: Tensor) -> bool:
     """Has FSDP1 or DeepSpeed's ZeRO-3 flattened this tensor?"""
-    return param.ndim == 1 and (is_flat_view(param) or hasattr(param, 'ds_shape'))
+    return param.ndim == 1 and (is_flat_view(param) or is_zero3_shard(param))
 
 
 def layout(param: Any) -> tuple | None:

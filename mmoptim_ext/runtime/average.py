@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..checks import ConfigError
 from ..compat.averaging import lerp_all, reshard, saved_buffers
 from ..compat.fsdp import local_share
-from ..grouping.tensors import join, list_tensors, unwrap, walk
+from ..grouping.tensors import join, leaf_of, list_tensors, unwrap, walk
 from ..registry import lookup
 from .part import Part
 
@@ -77,7 +77,7 @@ class Slot:
     def local(self) -> Tensor:
         """Return what the model holds of the tensor on this rank."""
         if self.is_buffer:
-            return getattr(self.source, self.names[0].rpartition('.')[2]).detach()
+            return getattr(self.source, leaf_of(self.names[0])).detach()
         return local_share(self.source.detach())
 
     def share(self, whole: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from ..compat.strategies import (
     MMDeepSpeedEngineWrapper,
     load_into_model,
 )
-from ..grouping.tensors import list_tensors
+from ..grouping.tensors import leaf_of, list_tensors
 from ..optimizers.arguments import OptimizerSpec
 from ..optimizers.traits import require_elementwise
 from ..registry import lookup, register
@@ -127,7 +127,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
                     whole = param.detach().clone()
             wholes[param] = nn.Parameter(whole.cpu(), param.requires_grad) if keep else param
         places = [
-            (owner[-1], name.rpartition('.')[2], tensor.param)
+            (owner[-1], leaf_of(name), tensor.param)
             for tensor in tensors
             for name, owner in zip(tensor.names, tensor.owners)
         ]

@@ -2,8 +2,10 @@
 
 import re
 
+from ..tensors import parent_of
+
 # A second number is a block within a stage, unless it is one layer of a Sequential.
-_NUMBERED = re.compile(r'(.*?(^|\.)\d+)((\.[a-z_]+)??\.\d+(?!\.(weight|bias)$))?(?=\.)')
+_NUMBERED = re.compile(r'(?P<stage>.*?(^|\.)\d+)((\.[a-z_]+)??\.\d+(?!\.(weight|bias)$))?(?=\.)')
 
 
 def layer_of(name: str, whole_stages: bool = False) -> str:
@@ -13,4 +15,6 @@ def layer_of(name: str, whole_stages: bool = False) -> str:
     ['blocks.3', 'stages.1.blocks.0', 'head']
     """
     found = _NUMBERED.match(name)
-    return found[int(whole_stages)] if found else name.rpartition('.')[0] or name
+    if not found:
+        return parent_of(name) or name
+    return found['stage'] if whole_stages else found[0]

@@ -8,7 +8,7 @@ from torch import nn
 from ..effects import Context, Effect, Rule
 from ..layers.stacks import STEM_WORDS, find_trunks
 from ..layers.tree import Node, words
-from ..tensors import TensorInfo, class_names
+from ..tensors import TensorInfo, class_names, leaf_of, parent_of
 
 _OUTPUT_WORDS = {'head', 'classifier', 'cls', 'reg', 'logit', 'logits', 'unembed'}
 
@@ -62,7 +62,7 @@ def _is_adapter(tensor: TensorInfo) -> bool:
 
 def is_weight(tensor: TensorInfo) -> bool:
     """Is it named like a layer's weight: `weight`, `in_proj_weight`, `weight_hh_l0`, `lora_A`?"""
-    name_words = words(tensor.name.rpartition('.')[2])
+    name_words = words(leaf_of(tensor.name))
     is_norm = 'Norm' in type(tensor.module).__name__
     return bool(name_words & {'weight', 'lora'}) and not (name_words & STEM_WORDS or is_norm)
 
@@ -140,7 +140,7 @@ def _outputs(layers: list[Layer]) -> list[Layer]:
     for layer, after in zip(layers, [*layers[1:], last]):
         is_fused = layer.gives % layer.takes == 0  # queries, keys and values in one, say
         is_flattened = layer.tensor.ndim > after.tensor.ndim and after.takes % layer.gives == 0
-        module_name = layer.tensor.name.rpartition('.')[0].rpartition('.')[2]
+        module_name = leaf_of(parent_of(layer.tensor.name))
         is_first_half = after.takes == layer.gives != layer.takes  # of a head with two layers
         is_named = bool(words(module_name) & _OUTPUT_WORDS) and not is_first_half
         is_used = layer.gives in taken or is_fused or is_flattened
