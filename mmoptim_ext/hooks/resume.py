@@ -35,6 +35,7 @@ from ..run.schedule_free import ScheduleFree
 from ..run.signals import Signals
 from ..run.start import Request, how_to_go_on
 from ..run.validation import EarlyStopping, MissedValidation, ValidationWorkers
+from .stock_ema import warn_of_faults
 
 
 def _data_part(runner: Runner) -> RunPart:
@@ -151,6 +152,7 @@ class SafeResumeHook(Hook):
             warn(message)
         patches.install(self.resume_launch)
         if is_training(runner):
+            warn_of_faults(runner, runner.model)
             self.resume_launch.handover.introduce(runner)
             # No hook is told of an exception, and all must be undone after one too.
             loop = runner.train_loop

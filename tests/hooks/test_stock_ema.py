@@ -1,12 +1,16 @@
 """MMEngine's own EMAHook beside this package: what we say of it, and what we spare it."""
 
 import pytest
-from test_ema import SAFE, assert_same_file, ema, read, watched
+from test_ema import SAFE, SGD, assert_same_file, ema, read, watched
 from toy_runs import by_iteration, log_of, make_runner, optim, train
 
 STOCK = ema('EMAHook', update_buffers=True)
 CHANGE = "Change 'EMAHook' to 'FastEMAHook'"
-WAYS_IN = [dict(optim_wrapper=optim(), safe=[])]
+WAYS_IN = [
+    dict(optim_wrapper=optim(), safe=[]),
+    dict(optim_wrapper=SGD, safe=[SAFE]),
+    dict(optim_wrapper=optim(), safe=[SAFE]),
+]
 
 
 def run_with(tmp_path, way_in, hook, model):
