@@ -1,8 +1,10 @@
 """Samplers and hooks of mmdet and mmpose that keep state of their own, against stock MMEngine."""
 
+from unittest import mock
+
 import pytest
 import torch
-from mmengine.registry import DATASETS
+from mmengine.registry import DATASETS, OPTIM_WRAPPER_CONSTRUCTORS
 from stopped_runs import assert_exact, assert_exact_or_said, broken, data, looping, stock
 from toy_runs import ToyData
 
@@ -33,7 +35,8 @@ def test_a_multi_source_sampler_gives_stocks_batches(tmp_path, name, workers):
 
 @pytest.mark.parametrize('stop', [4, 6, 8, 14])
 def test_mmposes_switch_of_the_loader(tmp_path, stop):
-    pytest.importorskip('mmpose.engine.hooks')
+    with mock.patch.dict(OPTIM_WRAPPER_CONSTRUCTORS.module_dict):  # mmpose takes one of our names
+        pytest.importorskip('mmpose.engine.hooks')
     switch = dict(
         type='mmpose.YOLOXPoseModeSwitchHook',
         num_last_epochs=1,

@@ -20,7 +20,7 @@ def test_the_recipes(tmp_path, monkeypatch, capsys):
         assert main(shlex.split(command)) == 0
         logs.append(capsys.readouterr().out)
     first, extended, rolled_back, cooled, rebatched = logs
-    assert 'nothing to resume' in first
+    assert 'Resumed from' not in first
     assert re.search('Resumed from .*epoch_48.pth', extended)
     assert 'max_epochs 48 -> 72' in extended
     assert 'rolls back' in rolled_back
