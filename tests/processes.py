@@ -32,7 +32,8 @@ def free_port():
 @functools.cache
 def _server():
     context = multiprocessing.get_context('forkserver')
-    context.set_forkserver_preload(['toy_runs', 'mmoptim_ext.cli', 'torch._dynamo', 'cv2'])
+    drawing = ['cv2', 'matplotlib.figure', 'matplotlib.backends.backend_agg']  # for the Visualizer
+    context.set_forkserver_preload(['toy_runs', 'mmoptim_ext.cli', 'torch._dynamo', *drawing])
     with mock.patch.dict(os.environ, child_env(CUDA_VISIBLE_DEVICES='')):
         multiprocessing.forkserver.ensure_running()
     return context

@@ -29,7 +29,7 @@ LAYERS = [
     {'resume'},
     {'run'},
     {'hooks', 'constructors', 'strategies'},
-    {'explain', 'find_lr'},
+    {'explain', 'find_lr', 'check_resume'},
     {'cli'},
     {'__init__', '__main__', 'examples'},
 ]

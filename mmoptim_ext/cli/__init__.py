@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..checkpoints.files import DiskFull
 from ..checks import ConfigError, printable
 from ..version import __version__
-from . import explain, export, find_lr, inspect, test, train
+from . import check_resume, explain, export, find_lr, inspect, test, train
 from .imports import allowing_namesakes
 
 __all__ = ['main']
@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ('explain', explain, 'show what each tensor gets, and why, without training'),
         ('find-lr', find_lr, 'suggest an lr, from a short run in which it rises'),
         ('inspect', inspect, 'describe a checkpoint, or those of a work dir'),
+        ('check-resume', check_resume, 'see whether a stopped run goes on as an unbroken one'),
         ('export', export, 'write weights that load without MMEngine'),
     ):
         command = commands.add_parser(name, help=summary, description=summary)

@@ -1,0 +1,1 @@
+"""Compares a resumed run with an unbroken one, behind `mmoptim check-resume`."""
