@@ -23,6 +23,15 @@ QUICK = (
 )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Under `-m quick`, save the time that importing all other test files would take."""
+    if config.option.markexpr == 'quick' and collection_path.name.startswith('test_'):
+        name = collection_path.relative_to(config.rootpath).as_posix()
+        if not name.startswith(QUICK):
+            return True
+    return None
+
+
 def pytest_itemcollected(item):
     if item.nodeid.startswith(QUICK):
         item.add_marker('quick')
