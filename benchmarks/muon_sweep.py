@@ -1,6 +1,7 @@
 """Trains MAR and a ViT with AdamW and with FastMuon, over three learning rates and two seeds.
 
 Muon's updates cost more, so AdamW at its best rate is then trained again for as long as Muon took.
+With --split, FastMuon is instead compared with itself under split_fused=True.
 Prints tables and draws a chart. A finished run is kept in the work dir, and is not repeated.
 """
 
@@ -21,6 +22,7 @@ from mmengine.runner import Runner
 CONFIGS = Path(__file__).parents[1] / 'configs'
 EVALUATIONS = 5
 LONGER = 'AdamW, equal time'
+SPLIT = 'FastMuon, split_fused'
 COLOURS = {'AdamW': '#6b7280', LONGER: '#e0a030', 'FastMuon': '#1f66c1'}
 
 
@@ -64,7 +66,10 @@ def train(task: Task, optimizer: str, lr: float, seed: int, updates: int, folder
     if not path.exists():
         cfg = Config.fromfile(CONFIGS / task.config)
         cfg.update(work_dir=str(path.parent), custom_hooks=[], log_level='WARNING')
-        cfg.optim_wrapper.optimizer.update(type=optimizer, lr=lr)
+        arguments = (
+            dict(type='FastMuon', split_fused=True) if optimizer == SPLIT else dict(type=optimizer)
+        )
+        cfg.optim_wrapper.optimizer.update(arguments, lr=lr)
         cfg.train_cfg = dict(by_epoch=False, max_iters=updates, val_interval=updates // EVALUATIONS)
         cfg.train_dataloader.sampler.type = 'InfiniteSampler'
         cfg.log_processor.by_epoch, cfg.default_hooks.checkpoint = False, None
@@ -87,6 +92,14 @@ def sweep(task: Task, lrs: list[float], seeds: list[int], folder: Path) -> dict:
     lr = best_lr(task, runs, 'AdamW')
     runs[LONGER, lr] = np.array([train(task, 'AdamW', lr, s, updates, folder) for s in seeds])
     return runs
+
+
+def compare_split(task: Task, lrs: list[float], seeds: list[int], folder: Path) -> dict:
+    """Return what `sweep` does, for fused and for split attention weights."""
+    return {
+        (name, lr): np.array([train(task, name, lr, seed, task.updates, folder) for seed in seeds])
+        for lr, name in itertools.product(lrs, ('FastMuon', SPLIT))
+    }
 
 
 def best_lr(task: Task, runs: dict, name: str) -> float:
@@ -135,15 +148,19 @@ def main() -> None:
     parser.add_argument('--tasks', nargs='+', choices=TASKS, default=list(TASKS))
     parser.add_argument('--lrs', type=float, nargs='+', default=[2e-3, 6e-3, 1.8e-2])
     parser.add_argument('--seeds', type=int, nargs='+', default=[0, 1])
+    parser.add_argument('--split', action='store_true', help='compare split_fused with fused')
     args = parser.parse_args()
 
     torch.set_num_threads(1)
+    compare = compare_split if args.split else sweep
     results = {
-        TASKS[name]: sweep(TASKS[name], args.lrs, args.seeds, args.work_dir / name)
+        TASKS[name]: compare(TASKS[name], args.lrs, args.seeds, args.work_dir / name)
         for name in args.tasks
     }
-    chart(results).savefig(picture := args.work_dir / 'muon_sweep.png')
-    print(*itertools.starmap(table, results.items()), f'The chart is in {picture}', sep='\n')
+    print(*itertools.starmap(table, results.items()), sep='\n')
+    if not args.split:
+        chart(results).savefig(picture := args.work_dir / 'muon_sweep.png')
+        print(f'The chart is in {picture}')
 
 
 if __name__ == '__main__':
