@@ -1,5 +1,6 @@
 """Muon (Jordan et al. 2024, scaled as in Liu et al. 2025) for hidden matrices, else AdamW."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -45,6 +46,11 @@ class _Member(NamedTuple):
     grad: Tensor
     momentum: Tensor
     group: Group
+
+    def local(self) -> '_Member':
+        """Return this process's part of a sharded member."""
+        weight, grad, momentum = (shards.local(tensor, self.weight) for tensor in self[:3])
+        return _Member(weight, grad, momentum, self.group)
 
 
 @register(OPTIMIZERS)
@@ -196,37 +202,47 @@ class FastMuon(Float32StateOptimizer):
 
     def _members(self, param: Tensor, group: Group) -> list[_Member]:
         """Return a member for each matrix in `param`, or one for all if they must be gathered."""
-        tensors: list[Any] = [param, param.grad, self._ready_state(param)['momentum_buffer']]
+        grad: Any = param.grad
+        whole = _Member(param, grad, self._ready_state(param)['momentum_buffer'], group)
+        if not group['stacked'] and group['split'] == 1:
+            return [whole]
         if layout := shards.layout(param):
             is_by_rows = all(place.is_replicate() or place.is_shard(0) for place in layout[1])
             if not (group['stacked'] and is_by_rows):
-                return [_Member(param, tensors[1], tensors[2], group)]
-            tensors = [shards.local(tensor, param) for tensor in tensors]  # whole experts
-        pieces = zip(*(_pieces(tensor, group) for tensor in tensors))
+                return [whole]
+            whole = whole.local()  # each rank holds whole experts, so nothing is exchanged
+        pieces = zip(*(_pieces(tensor, group) for tensor in whole[:3]))
         return [_Member(weight, grad, momentum, group) for weight, grad, momentum in pieces]
 
     def _step_batch(self, members: list[_Member]) -> None:
         """Update members that have the same `_batch_key`."""
         first, options = members[0].weight, members[0].group
-        like = shards.local(members[0].momentum, first)
+        needs_cutting = shards.layout(first) and (options['stacked'] or options['split'] != 1)
+        if shards.layout(first):
+            members = [member.local() for member in members]
+        like = members[0].momentum
         shape = len(members), *like.shape
         batch, updates = self._scratch['updates'].take(shape, like.dtype, like.device)
         for (_, grad, momentum, group), update in zip(members, updates):
-            grad, momentum = shards.local(grad, first), shards.local(momentum, first)
             if grad.dtype is not like.dtype:
                 grad = update.copy_(grad)
             momentum.lerp_(grad, 1 - group['momentum'])
             torch.lerp(grad, momentum, group['momentum'] if group['nesterov'] else 1, out=update)
 
-        is_uncut = shards.layout(first) and (options['stacked'] or options['split'] != 1)
-        transform = self._orthogonalize_pieces if is_uncut else self._orthogonalize
+        transform = self._orthogonalize_pieces if needs_cutting else self._orthogonalize
         directions = shards.map_whole(lambda whole: transform(whole, options), batch, first)
 
-        for (weight, *_, group), direction, update in zip(members, directions, updates):
-            lr, weight = float(group['lr']), shards.local(weight, first)
-            torch.mul(direction, -lr if is_uncut else -lr * _scale(first, group), out=update)
+        # A tensor of rates would be a blocking copy to a GPU, so each group is scaled by a number.
+        start = 0
+        for _, same_group in itertools.groupby(members, lambda member: id(member.group)):
+            group, end = members[start].group, start + len(list(same_group))
+            rate = -float(group['lr']) * (1 if needs_cutting else _scale(first, group))
+            torch.mul(directions[start:end], rate, out=batch[start:end])
+            start = end
+        for (weight, _, _, group), update in zip(members, updates):
             # Decay and update are one operation, so that a half-precision weight is rounded once.
-            torch.add(update, weight, alpha=1 - lr * group['weight_decay'], out=weight)
+            kept = 1 - float(group['lr']) * group['weight_decay']
+            torch.add(update, weight, alpha=kept, out=weight)
 
     def _orthogonalize(self, batch: Tensor, group: Group) -> Tensor:
         """Orthogonalize each tensor of a batch as a matrix (out, everything else)."""
@@ -281,9 +297,10 @@ class _AdamW:
 def _batch_key(member: _Member) -> tuple:
     """The lr and the decay are no part of the key, so layer decay does not break up batches."""
     weight, group = member.weight, member.group
-    key: tuple = weight.shape, weight.dtype, weight.device, shards.layout(weight)
+    layout = shards.layout(weight)
+    key: tuple = weight.shape, weight.dtype, weight.device, layout
     key += group['ns_steps'], group['ns_dtype'], group['transposed']
-    if shards.layout(weight):
+    if layout:  # it is cut into pieces only once it is gathered
         key += group['stacked'], group['split'], group['scale']
     return key
 
