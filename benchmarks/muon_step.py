@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from mmengine.logging import MMLogger
 from step import measure, report
 from step.contenders import from_timm
 from step.models import ResNet50, Stack
@@ -108,6 +109,7 @@ def main() -> None:
     parser.add_argument('--no-bfloat16', action='store_true', help='where that is slow')
     args = parser.parse_args()
 
+    MMLogger.get_instance('muon_step', log_level='WARNING')  # print only the table
     threads = torch.get_num_threads()
     clock = time.process_time if threads == 1 else time.perf_counter  # other jobs do not count
     heads = ['model', 'torch', 'timm', 'float32 loop', 'FastMuon', *DTYPES, 'loop / ours']
