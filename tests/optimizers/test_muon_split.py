@@ -213,6 +213,8 @@ def test_mixtrals_experts_take_adamw_and_are_stacked_once_a_rule_gives_them_muon
     assert experts <= adamw_matrices(model)
     found = pieces_of(model, dict(match='experts', options=dict(use_muon=True)))
     assert found == {'experts.gate_up_proj': STACK, 'experts.down_proj': STACK}
+    found = pieces_of(model, dict(match='gate_up_proj', options=dict(use_muon=True, split=2)))
+    assert found == {'experts.gate_up_proj': (2, True)}
 
 
 def test_torchs_attention_is_split_and_a_rule_has_the_last_word():

@@ -27,14 +27,13 @@ class MatrixPieces(Rule):
             options = {
                 k: v for effect in context.effects[tensor] for k, v in effect.options.items()
             }
-            if not options['use_muon'] or options.keys() & {'split', 'stacked'}:
-                continue
-            if _is_stack(tensor):
+            if options['use_muon'] and 'stacked' not in options and _is_stack(tensor):
                 found = {'stacked': True}
                 if getattr(tensor.module, 'is_transposed', False):  # transformers' experts say so
-                    found['transposed'] = True
+                    found['transposed'] = options.get('transposed', True)
                 yield tensor, Effect(reason='a stack of matrices', options=found)
-            elif tensor in layers and (split := _attention_split(layers[tensor], layers.values())):
+            may_split = options['use_muon'] and 'split' not in options and tensor in layers
+            if may_split and (split := _attention_split(layers[tensor], layers.values())):
                 yield tensor, Effect(reason='fused attention weights', options={'split': split})
 
 
