@@ -97,9 +97,11 @@ class Folder:
     def _pointed(self) -> Path | None:
         """The pointer is absolute, and the folder may have been moved or copied since."""
         pointed = Path(self._read('last_checkpoint'))
+        if not pointed.name:
+            return None
         is_abandoned = pointed.name in self.notes()['abandoned']
         places = [folder / pointed.name for folder in self.dirs] + [pointed]
-        for path in places if pointed.name else ():
+        for path in places:
             if path.exists() and not (is_abandoned and self.holds(path)):
                 return path
         return None

@@ -30,7 +30,13 @@ def intercept(
         The loader's own `__iter__`, and a function that undoes all this.
     """
     cls = type(loader)
-    overrides = {'__iter__': lambda self: on_iter(), '_index_sampler': indices}
+    stock_indices: Any = cls._index_sampler
+    overrides = {  # a copy of the loader has this class too, and must work as it always did
+        '__iter__': lambda self: on_iter() if self is loader else cls.__iter__(self),
+        '_index_sampler': property(
+            lambda self: indices if self is loader else stock_indices.fget(self)
+        ),
+    }
     loader.__class__ = type(cls.__name__, (cls,), overrides)
 
     def undo() -> None:

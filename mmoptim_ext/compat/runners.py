@@ -4,10 +4,10 @@ import contextlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mmengine.hooks import DistSamplerSeedHook
+from mmengine.hooks import DistSamplerSeedHook, Hook
 from mmengine.runner import BaseLoop, FlexibleRunner, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
@@ -46,22 +46,25 @@ def registered_loader(prefix: str) -> Callable:
     return CheckpointLoader._schemes[prefix]
 
 
-def caller(kind: Any) -> Any:
-    """Return the nearest object of this class whose method is running, if there is one.
+def _running_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield the name and the variables of each function that is running, innermost first.
 
     MMEngine tells a checkpoint loader neither its runner, nor a runner which hook is saving.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(found := frame.f_locals.get('self'), kind):
-            return found
-        frame = frame.f_back
-    return None
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield frame.f_code.co_name, frame.f_locals
 
 
 def calling_runner() -> Runner | None:
-    runner = caller(Runner | FlexibleRunner)
+    owners = (variables.get('self') for _, variables in _running_calls())
+    runner = next((owner for owner in owners if isinstance(owner, Runner | FlexibleRunner)), None)
     return runner if hasattr(runner, '_hooks') else None  # it may still be being built
+
+
+def acting_hook() -> Hook | None:
+    """Return the hook that the runner is calling."""
+    hooks = (variables.get('hook') for name, variables in _running_calls() if name == 'call_hook')
+    return next(hooks, None)
 
 
 def has_train_loop(runner: Runner) -> bool:
@@ -85,10 +88,10 @@ def set_start(runner: Runner, resume: bool, load_from: str | None) -> None:
     runner._resume, runner._load_from, runner._has_loaded = resume, load_from, False
 
 
-def is_resuming(runner: Runner | None) -> bool:
-    """Is `runner.resume` running? A hook sees the same event there as for `load_from`."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(f.f_code.co_name == 'resume' and f.f_locals.get('self') is runner for f in frames)
+def resume_call(runner: Runner | None) -> Mapping[str, Any]:
+    """Return the arguments of `runner.resume` if it is running. Hooks see only that it loads."""
+    calls = (variables for name, variables in _running_calls() if name == 'resume')
+    return next((variables for variables in calls if variables.get('self') is runner), {})
 
 
 def is_sharding(runner: Runner | None) -> bool:

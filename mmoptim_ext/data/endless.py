@@ -1,6 +1,5 @@
 """The iteration loop's batches: one pass after another, without end."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -8,6 +7,8 @@ from torch.utils.data import DataLoader
 from ..compat.data import LoopBatches
 from . import random_state
 from .passes import Pass, Passes, set_epoch
+
+_SKIPPED = object()
 
 
 class EndlessBatches(LoopBatches):
@@ -20,12 +21,14 @@ class EndlessBatches(LoopBatches):
     Attributes:
         first: The first pass, from which a replay starts.
         planned: Saved passes to open again, by their number.
+        given: Real batches that the loop has had.
+        to_skip: A resumed loop reads this many batches only to drop them. It gets placeholders.
     """
 
     def __init__(self, loader: DataLoader, opens_pass: bool) -> None:
         self.passes = Passes(loader)
         self.planned: dict[int, Pass] = {}
-        self.ignore(0, lambda: False)
+        self.given = self.to_skip = 0
         self.passes.is_expected = opens_pass
         super().__init__(loader, opens_pass)
         self.passes.is_expected = False
@@ -47,15 +50,22 @@ class EndlessBatches(LoopBatches):
         self.batches = self._opened = self.passes.upcoming = None
         self.passes.detach()
 
-    def ignore(self, count: int, is_skipping: Callable[[], bool]) -> None:
-        """Give the loop no real batches for the `count` that it skips on a resume."""
-        self._to_ignore, self._is_skipping = count, is_skipping
+    def real(self, batch: Any) -> Any:
+        """Return a batch to train on. A loop that does not skip has wrongly got a placeholder."""
+        if batch is not _SKIPPED:
+            return batch
+        self.to_skip = 0
+        return next(self)
 
     def __next__(self) -> Any:
-        if self._to_ignore and self._is_skipping():
-            self._to_ignore -= 1
-            return None
-        self._to_ignore = 0
+        if self.to_skip:
+            self.to_skip -= 1
+            return _SKIPPED
+        batch = self._load()
+        self.given += 1
+        return batch
+
+    def _load(self) -> Any:
         if self.batches is None:
             self._open()
         if self.passes.current is self.first and not self.first.batches:
@@ -85,3 +95,4 @@ class EndlessBatches(LoopBatches):
 
     def skip_iter(self, count: int) -> None:
         """onedl-mmengine skips through this on a resume, when the place has been found."""
+        self.to_skip = 0

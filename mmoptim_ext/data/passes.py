@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator
@@ -162,17 +163,17 @@ class Passes:
         return self.indices
 
     def _on_iter(self) -> Iterator:
-        is_loops, self.is_expected = self.is_expected, False
-        self.is_interrupted = not is_loops
-        self.has_others |= not is_loops
+        is_loop_pass, self.is_expected = self.is_expected, False
+        self.is_interrupted = not is_loop_pass
+        self.has_others |= not is_loop_pass
         now = None
-        if is_loops:
+        if is_loop_pass:
             now, self.upcoming = self.upcoming, None
         if isinstance(now, Iterator):
             return now
         if now is None:
             now = self._latest.on_same_workers() if data.keeps_workers(self.loader) else Pass()
-        if is_loops:
+        if is_loop_pass:
             self.current = now
         return self.follow(self.open(now), now)
 
@@ -199,12 +200,23 @@ class Passes:
         return batches
 
     def follow(self, batches: Iterator, now: Pass) -> Iterator:
-        """Yield the batches of torch's iterator, and note each in the pass."""
-        for batch in batches:
-            now.batches += 1
-            if self.is_plain:
-                self._note(batch, now)
-            yield batch.batch if self.is_plain else batch
+        """Return the batches of torch's iterator, and note each in the pass.
+
+        This is no generator, since a loop may go on after a batch that could not be loaded.
+        """
+        return map(partial(self._next, batches), itertools.repeat(now))
+
+    def _next(self, batches: Iterator, now: Pass) -> Any:
+        try:
+            batch = next(batches)
+        except Exception:  # StopIteration too, which ends the map
+            del now.ahead[:1]
+            raise
+        now.batches += 1
+        if not self.is_plain:
+            return batch
+        self._note(batch, now)
+        return batch.batch
 
     def _note(self, tagged: Tagged, now: Pass) -> None:
         loader = self.loader

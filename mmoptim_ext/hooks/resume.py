@@ -153,7 +153,7 @@ class SafeResumeHook(Hook):
         patches.install(self.resume_launch)
         if is_training(runner):
             warn_of_faults(runner, runner.model)
-            self.resume_launch.handover.introduce(runner)
+            self.resume_launch.handover.register_schedulers(runner)
             # No hook is told of an exception, and all must be undone after one too.
             loop = runner.train_loop
             if not isinstance(loop.run, functools.partial):
@@ -165,7 +165,7 @@ class SafeResumeHook(Hook):
         patches.remove(launch)
         self._keep_averages()
         run = Run(runner, self.parts(runner), launch.finish(runner))
-        launch.handover = Handover()  # the run's holds the runner, which the patches must not
+        launch.handover = Handover()  # or the global patches would keep the runner alive
         with launch.shielding(), run.attached():
             return run_loop()
 
@@ -181,7 +181,8 @@ class SafeResumeHook(Hook):
     before_val = before_test = _keep_averages
 
     def after_train(self, runner: Runner) -> None:
-        patches.install(self.resume_launch)  # CheckpointHook loads a file for `published_keys`
+        # CheckpointHook loads a file for `published_keys`.
+        patches.loaders.install(self.resume_launch)
 
     def after_run(self, runner: Runner) -> None:
-        patches.remove(self.resume_launch)
+        patches.loaders.remove(self.resume_launch)  # the rest stays, as training may follow

@@ -44,14 +44,15 @@ class DataPosition(RunPart):
 
     passes: Passes
 
-    def _state_of(self, **fields: Any) -> dict[str, Any]:
+    def _state_of(self, is_in_step: bool, **fields: Any) -> dict[str, Any]:
+        """A loop that holds a batch which it has not trained on is not in step with its data."""
         if self.run.resume:  # nothing has been trained yet
             return self.saved
-        if 'before_train_iter' in self.run.progress.events:  # the loop holds an untrained batch
+        if not is_in_step:
             return {}
         return Position.of(self.passes, **fields).for_saving(self.passes.loader.dataset)
 
-    def _is_recut(self, resume: Resume, position: Position) -> bool:
+    def _compare_loader(self, resume: Resume, position: Position) -> bool:
         """Say what has changed, and return whether the samples now fall into other batches."""
         loader, changes = self.passes.loader, position.changes(self.passes.loader)
         if changes:
@@ -84,10 +85,10 @@ class DataPosition(RunPart):
         self._restore_dataset(position)
         return True
 
-    def _seek(self, resume: Resume, position: Position, is_recut: bool) -> bool:
+    def _seek(self, resume: Resume, position: Position, batches_changed: bool) -> bool:
         """Return False if the sampler gives other indices than it gave the saved run."""
         now, states = position.current, position.samplers
-        if is_recut and not self.passes.is_stream:
+        if batches_changed and not self.passes.is_stream:
             done = samples_done(self.runner, resume, position)
             now, states = dataclasses.replace(now.at_start(), samples=done, offset=done), []
             now.samplers = now.samplers if self.saved else []

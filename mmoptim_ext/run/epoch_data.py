@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..compat import data
-from ..compat.runners import has_seed_hook, replaced
+from ..compat.runners import has_seed_hook, rebuilt_train_loader, replaced
 from ..data import random_state
 from ..data.passes import Pass, Passes, set_epoch
 from ..data.position import Position, outline
@@ -24,15 +24,22 @@ class EpochData(DataPosition):
 
     def attach(self, stack: ExitStack) -> None:
         self._index_shift = stack.enter_context(ExitStack())
+        if self.run.resume and self.run.resume.has_stale_loader:
+            loop = self.runner.train_loop
+            loop.dataloader = rebuilt_train_loader(self.runner) or loop.dataloader
         self.passes = Passes(self.runner.train_dataloader)
         stack.callback(lambda: self.passes.detach())
         self._is_finished, self._has_restarted = True, False
         self._replaced_at: int | None = None
+        self._epoch_start = 0  # the iteration
 
     def state_dict(self) -> dict[str, Any]:
         is_replaced_now = self.runner.train_dataloader is not self.passes.loader
+        is_finished = self._is_finished or not self.run.progress.is_mid_epoch
+        trained = self.run.progress.iteration - self._epoch_start
         return self._state_of(
-            is_finished=self._is_finished or not self.run.progress.is_mid_epoch,
+            is_finished or trained == self.passes.current.batches,
+            is_finished=is_finished,
             replaced_at=self.run.progress.epoch if is_replaced_now else self._replaced_at,
             has_restarted=self._has_restarted,
         )
@@ -44,7 +51,7 @@ class EpochData(DataPosition):
         if not (resume and position and position.is_finished) or position.replaced_at is not None:
             return
         is_same, last = True, position.current
-        if not self._is_recut(resume, position) and last.random is not None:
+        if not self._compare_loader(resume, position) and last.random is not None:
             if passes.is_stream and not passes.loader.persistent_workers:
                 self._restore_dataset(position)
             elif self._can_seek(position):
@@ -64,6 +71,7 @@ class EpochData(DataPosition):
             self.passes.detach()
             self.passes, self._replaced_at = Passes(loader), self.runner.epoch
         is_restarted = loader is self.passes.loader and not data.keeps_workers(loader)
+        self._epoch_start = self.runner.iter
         if resume:
             self._resume(resume, saved_position(resume, self.saved), is_restarted)
         elif is_restarted and self.runner.epoch:
@@ -98,16 +106,18 @@ class EpochData(DataPosition):
 
     def _enter_epoch(self, resume: Resume, position: Position | None) -> None:
         runner, passes, loader, is_same = self.runner, self.passes, self.passes.loader, True
-        is_recut = position is not None and self._is_recut(resume, position)
+        batches_changed = position is not None and self._compare_loader(resume, position)
         done = min(max(runner.iter - runner.epoch * len(loader), 0), len(loader))
         if position and not resume.is_refitted:
             done = position.current.batches
         elif position and not has_other_batches(runner, resume, position):
             position = None  # the data set has another size, so only the share done is kept
         if position and self._can_seek(position):
-            is_same = self._seek(resume, position, is_recut)
+            is_same = self._seek(resume, position, batches_changed)
             passes.current.batches = done
-        elif position or passes.is_stream or not passes.is_plain or self._has_workers_of_0_1():
+        elif (
+            position or passes.is_stream or not passes.is_plain or self._is_format_1_with_workers()
+        ):
             self._read_again(position.current.at_start() if position else Pass(), done)
         else:
             samples = done * (batch_size(loader) or 1)
@@ -118,13 +128,14 @@ class EpochData(DataPosition):
                     Pass(batches=done, samples=samples, offset=samples, next_worker=turn),
                     [],
                 )
+        self._epoch_start -= done
         place = f'epoch {runner.epoch + 1}, after batch {done} of {len(loader)}'
         self._report_place(place, position, is_same)
         # The loop numbers its batches from 0, and hooks go by that.
         run_iter = functools.partial(_shifted, runner.train_loop.run_iter, done)
         self._index_shift.enter_context(replaced(runner.train_loop, 'run_iter', run_iter))
 
-    def _has_workers_of_0_1(self) -> bool:
+    def _is_format_1_with_workers(self) -> bool:
         """Format 1 has no workers' state, but loading the batches again gives it back."""
         resume = self.run.resume
         return bool(resume and resume.record.get('version') == 1 and self.passes.loader.num_workers)

@@ -98,7 +98,7 @@ class Gradients(RunPart):
                 resume.report.inexact('the gradients of its last accumulation window are lost')
 
     def _restore(self, controller: Controller, window: dict[str, Any]) -> None:
-        set_inner_count(controller.wrapper, window['count'])  # an OptimWrapperDict does not
+        set_inner_count(controller.wrapper, window['count'])  # OptimWrapperDict does not set it
         for name, param in self._params(controller).items():
             if name in window['gradients']:
                 param.grad = window['gradients'][name].to(param, copy=True)

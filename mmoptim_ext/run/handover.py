@@ -54,7 +54,7 @@ class Handover(RunPart):
         self._update: tuple[int, int] | None = None
         self._loaded_too_early = False
 
-    def introduce(self, runner: Runner) -> None:
+    def register_schedulers(self, runner: Runner) -> None:
         """Call this once the wrapper and the schedulers are built, and before they are loaded."""
         self._update, scaling = _update_size(runner), auto_scale_lr(runner)
         for controller in controllers(runner).values():
@@ -74,7 +74,7 @@ class Handover(RunPart):
             # Under runner.resume() nothing is built yet, and stock schedulers keep their settings.
             self._configured, self._loaded_too_early = dict(state.get('configured', {})), True
             return
-        self.introduce(runner)
+        self.register_schedulers(runner)
         if has_epochs(runner):
             change = _refit_epoch(runner, checkpoint, resume)
         else:

@@ -49,6 +49,12 @@ class Identity(RunPart):
                 'on. For a new branch, choose another work dir.'
             )
 
+    def rival_of(self, latest: str | None) -> Path | None:
+        """Return an earlier run's checkpoint, if a resume would take it in place of `latest`."""
+        top = next(self.folder.ranked(), None) if self.identity and latest else None
+        is_rival = top and top.identity.get('id') != self.identity['id']
+        return top.path if top and is_rival and top.path != Path(latest or '').absolute() else None
+
     def stamp(self, record: dict[str, Any]) -> None:
         if self.identity:
             self.identity['serial'] += 1

@@ -1,17 +1,18 @@
 """The place in the data under the iteration loop."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from ..compat import data
-from ..compat.runners import rebuilt_train_loader
+from ..compat.runners import rebuilt_train_loader, replaced
 from ..data import random_state
 from ..data.endless import EndlessBatches
 from ..data.passes import Pass
 from ..data.position import Position
 from ..data.seeking import read_past
-from ..grouping.tensors import unwrap
 from . import ranks
 from .data_position import DataPosition, saved_position
 from .run import Resume
@@ -28,6 +29,7 @@ class IterationData(DataPosition):
         if type(batches) is data.StockBatches and not loader.num_workers:
             with random_state.preserved():  # the hook came late, but nothing has been drawn yet
                 batches = loop.dataloader_iterator = EndlessBatches(loader, True)
+        self.stack = stack
         self.batches: Any = batches
         self._first: Pass | None = None
         if isinstance(batches, EndlessBatches):
@@ -48,7 +50,8 @@ class IterationData(DataPosition):
     def state_dict(self) -> dict[str, Any]:
         if not self._is_followed():
             return {}
-        return self._state_of(first=self._first, pass_count=self.batches.pass_count)
+        is_in_step = self.batches.given == self.run.progress.iteration
+        return self._state_of(is_in_step, first=self._first, pass_count=self.batches.pass_count)
 
     def before_train_epoch(self) -> None:
         resume, runner = self.run.resume, self.runner
@@ -61,26 +64,28 @@ class IterationData(DataPosition):
             self._first = self.batches.first
         else:
             self._resume(resume, saved_position(resume, self.saved))
-            # Not every loop skips. But each calls `model.train()` before a real batch, not before.
-            model = unwrap(runner.model)  # DeepSpeed's engine never sets its own `training`
-            model.training = not runner.iter
-            self.batches.ignore(runner.iter, lambda: not model.training)
+            self.batches.given = self.batches.to_skip = runner.iter
+            run_iter = functools.partial(self._run_iter, runner.train_loop.run_iter)
+            self.stack.enter_context(replaced(runner.train_loop, 'run_iter', run_iter))
+
+    def _run_iter(self, run_iter: Callable, data_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return run_iter(self.batches.real(data_batch), *args, **kwargs)
 
     def _resume(self, resume: Resume, position: Position | None) -> None:
-        is_recut = position is not None and self._is_recut(resume, position)
+        batches_changed = position is not None and self._compare_loader(resume, position)
         if position and self.batches.batches is not None:  # its workers have fetched ahead
             self._rebuild()
-        self._first = position.first if position and not is_recut else None
+        self._first = position.first if position and not batches_changed else None
         is_same = True
         if can_seek := position is not None and self._can_seek(position):
             self.batches.restart(position.pass_count)
-            is_same = self._seek(resume, position, is_recut)
+            is_same = self._seek(resume, position, batches_changed)
         # All ranks replay or none does, since a sampler may talk to the others as it is built.
         can_replay = self._first is not None and not resume.has_other_seed
         if ranks.greatest(not can_seek or (can_replay and not is_same)):
             if can_seek:
                 self._rebuild()
-            is_same = self._replay(None if is_recut else position)
+            is_same = self._replay(None if batches_changed else position)
         now = self.passes.current
         place = f'pass {self.batches.pass_count + 1}, after {now.samples or now.batches} samples'
         self._report_place(place, position, is_same)

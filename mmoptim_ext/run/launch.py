@@ -86,10 +86,13 @@ class Launch:
     def load_or_resume(self, runner: Runner, load: Callable[[], None]) -> None:
         if self.resume is not None:  # FlexibleRunner does not note that it has resumed
             return
-        if self._has_started or runners.has_loaded(runner):
+        if self._has_started:
             load()
         elif is_training(runner):
-            self._load_for_training(runner, load)
+            # Weights that a script has loaded beforehand serve only if there is nothing to resume.
+            is_automatic = self.hook.auto_resume or self.hook.branch_from
+            if not runners.has_loaded(runner) or (is_automatic and self._decide(runner).path):
+                self._load_for_training(runner, load)
         else:
             if runners.start_settings(runner) == (True, None):
                 runners.set_start(runner, True, folder_of(runner).newest())
@@ -117,7 +120,7 @@ class Launch:
         meta, record = checkpoint.get('meta', {}), read_run(checkpoint, take_out=True)
         if not self.hook.trust:
             meta.pop('config', None)  # Runner.resume would run it as Python
-        if not runners.is_resuming(runner):
+        if not (call := runners.resume_call(runner)):
             return
         self._refuse_bare_weights(runner, checkpoint)
         record['mid_epoch'] = is_mid_epoch(checkpoint, record)
@@ -127,12 +130,16 @@ class Launch:
         report.listen()
         if isinstance(meta.get('cfg'), str) and runner.cfg:
             resume.changes = config_changes(meta['cfg'], runner.cfg.pretty_text)
-        if has_optimizer(checkpoint):
+        if not call.get('resume_optimizer', True):
+            report.inexact('the script has declined the optimizer state')
+        elif has_optimizer(checkpoint):
             report.restored.append('optimizer')
         else:
             report.inexact('it has no optimizer state')
         seed = runners.randomness(runner).get('seed')
-        if None not in (seed, resume.seed) and seed != resume.seed:
+        if seed is None and runners.has_train_loop(runner):
+            resume.has_stale_loader = resume.seed not in (None, runner.seed)
+        elif None not in (seed, resume.seed) and seed != resume.seed:
             resume.has_other_seed = True
             report.inexact(
                 'the data order comes from another seed; '

@@ -19,38 +19,60 @@ from mmengine.runner.checkpoint import CheckpointLoader
 from ..checkpoints.unpickling import load_checkpoint
 from ..compat.runners import (
     calling_runner,
-    is_resuming,
     is_sharding,
     registered_loader,
     replaced,
+    resume_call,
 )
 
 if TYPE_CHECKING:
     from .launch import Launch
 
 _PREFIXES = ('', 'http://', 'https://')
-_installed: list['Launch'] = []  # the patches are global to the process, and shared
-_undo = contextlib.ExitStack()
+
+
+class SharedPatch:
+    """Is global to the process, and stays in place while any launch needs it."""
+
+    def __init__(self, apply: Callable[[contextlib.ExitStack], None]) -> None:
+        self.apply, self.undo = apply, contextlib.ExitStack()
+        self.users: list[Launch] = []
+
+    def install(self, launch: 'Launch') -> None:
+        if not self.users:
+            self.apply(self.undo)
+        if launch not in self.users:
+            self.users.append(launch)
+
+    def remove(self, launch: 'Launch') -> None:
+        if launch in self.users:
+            self.users.remove(launch)
+            if not self.users:
+                self.undo.close()
+
+
+@SharedPatch
+def loaders(undo: contextlib.ExitStack) -> None:
+    for prefix in _PREFIXES:
+        undo.callback(CheckpointLoader.register_scheme, prefix, registered_loader(prefix), True)
+    CheckpointLoader.register_scheme(_PREFIXES, load_from_restricted, force=True)
+
+
+@SharedPatch
+def runner_methods(undo: contextlib.ExitStack) -> None:
+    for kind in (Runner, FlexibleRunner):
+        for name in ('build_train_loop', 'load_or_resume'):
+            undo.enter_context(replaced(kind, name, _through_launch(getattr(kind, name))))
 
 
 def install(launch: 'Launch') -> None:
-    if not _installed:
-        for prefix in _PREFIXES:
-            stock = registered_loader(prefix)
-            _undo.callback(CheckpointLoader.register_scheme, prefix, stock, True)
-        CheckpointLoader.register_scheme(_PREFIXES, load_from_restricted, force=True)
-        for kind in (Runner, FlexibleRunner):
-            for name in ('build_train_loop', 'load_or_resume'):
-                _undo.enter_context(replaced(kind, name, _through_launch(getattr(kind, name))))
-    if launch not in _installed:
-        _installed.append(launch)
+    loaders.install(launch)
+    runner_methods.install(launch)
 
 
 def remove(launch: 'Launch') -> None:
-    if launch in _installed:
-        _installed.remove(launch)
-        if not _installed:
-            _undo.close()
+    loaders.remove(launch)
+    runner_methods.remove(launch)
 
 
 def launch_of(runner: Any) -> 'Launch | None':
@@ -89,7 +111,7 @@ def load_from_restricted(filename: str, map_location: Any = None) -> Any:
     is_zero = runner is not None and 'ZeroSharded' in str(runner.cfg.get('optim_wrapper'))
     if launch is not None:
         launch.last_path = filename
-        map_location = 'cpu' if is_zero or is_resuming(runner) else map_location
+        map_location = 'cpu' if is_zero or resume_call(runner) else map_location
     mmap = (is_sharding(runner) or (is_zero and not is_main_process())) and zipfile.is_zipfile(path)
-    trust = (launch or _installed[-1]).hook.trust
+    trust = (launch or loaders.users[-1]).hook.trust
     return load_checkpoint(path, map_location, trust=trust, mmap=mmap)

@@ -7,7 +7,7 @@ from mmengine.hooks import Hook
 
 from ..checkpoints import declared
 from ..checkpoints.foresight import checkpoint_hooks
-from ..compat.runners import caller
+from ..compat.runners import acting_hook
 from ..data.random_state import capture, restore
 from .handover import controllers
 from .part import RunPart
@@ -68,7 +68,7 @@ class HookState(RunPart):
     def _is_behind(self, hook: Hook) -> bool:
         """Has the hook yet to see the event in which another one is saving?"""
         hooks, events = self.runner.hooks, self.run.progress.events
-        saver = caller(Hook) or next(iter(checkpoint_hooks(self.runner)), None)
+        saver = acting_hook() or next(iter(checkpoint_hooks(self.runner)), None)
         if not events or saver not in hooks:
             return False
         has_method = getattr(getattr(hook, events[0]), '__func__', None) is not getattr(

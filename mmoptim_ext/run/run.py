@@ -33,6 +33,7 @@ class Resume:
         changes: How the config differs from the saved run's.
         is_refitted: The iteration has been worked out anew.
         has_other_seed: The config has a seed, and it is not the saved run's.
+        has_stale_loader: The config has none, and the loader was built before the seed was known.
     """
 
     path: str | None = None
@@ -43,6 +44,7 @@ class Resume:
     changes: list[str] = field(default_factory=list)
     is_refitted: bool = False
     has_other_seed: bool = False
+    has_stale_loader: bool = False
     report: Report = field(default_factory=Report)
 
     @property

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 import os
 import shutil
@@ -14,14 +13,14 @@ from typing import Any
 import torch
 from mmengine.dist import is_main_process
 from mmengine.fileio import HardDiskBackend, LocalBackend
-from mmengine.hooks import CheckpointHook, Hook
+from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner, save_checkpoint
 from torch.nn.parameter import is_lazy
 
 from ..checkpoints.files import EXTRA_TEMPLATE, step_of, write_atomically
 from ..checkpoints.foresight import checkpoint_hooks, may_save_after_validation, saves_after
 from ..compat.fsdp import local_share
-from ..compat.runners import caller, replaced, replaced_function, saves_on_all_ranks
+from ..compat.runners import acting_hook, replaced, replaced_function, saves_on_all_ranks
 from ..logs import warn
 from . import ranks
 from .handover import controllers
@@ -90,7 +89,7 @@ class Saving(RunPart):
         for hook in self.hooks:
             if type(hook) is not CheckpointHook and runner.world_size > 1:
                 for event, may_save in _MAY_SAVE.items():
-                    method = functools.partial(self._foresee, may_save, getattr(hook, event))
+                    method = functools.partial(self._prepare_before, may_save, getattr(hook, event))
                     stack.enter_context(replaced(hook, event, method))
 
     def before_train(self) -> None:
@@ -101,7 +100,8 @@ class Saving(RunPart):
                 for partial in Path(hook.out_dir).glob('.*.partial'):
                     partial.unlink(missing_ok=True)
         # A kill may have come between the checkpoint and the deletions that waited for it.
-        for index, name in self.run.resume.record.get('removals', ()) if self.run.resume else ():
+        removals = self.run.resume.record.get('removals', ()) if self.run.resume else ()
+        for index, name in removals:
             for hook in self.hooks[index : index + 1]:
                 self._defer(hook, hook.file_backend.join_path(hook.out_dir, name))
 
@@ -121,33 +121,31 @@ class Saving(RunPart):
                 stack.enter_context(replaced(self, '_is_prepared', True))
             yield
 
-    def _foresee(self, may_save: Callable, method: Callable, runner: Runner, **kwargs: Any) -> None:
+    def _prepare_before(
+        self, may_save: Callable, method: Callable, runner: Runner, **kwargs: Any
+    ) -> None:
         """A subclass of CheckpointHook may save on rank 0 alone, so all ranks prepare before it."""
         with self._prepared() if may_save(runner) else contextlib.nullcontext():
             method(runner, **kwargs)
 
-    def _save(self, save: Callable, *args: Any, **kwargs: Any) -> None:
-        """Wrap `runner.save_checkpoint`."""
-        call = inspect.signature(type(self.runner).save_checkpoint).bind(None, *args, **kwargs)
-        out_dir, filename = call.arguments['out_dir'], call.arguments['filename']
-        with_optimizer = call.arguments.get('save_optimizer', True)
-        path, saver = os.path.join(out_dir, filename), caller(Hook)
+    def _save(self, save: Callable, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        """Wrap `runner.save_checkpoint`, whose fourth argument is `save_optimizer`."""
+        with_optimizer = args[1] if len(args) > 1 else kwargs.get('save_optimizer', True)
+        path = os.path.join(out_dir, filename)
         is_finite = _nonfinite(self.runner) <= self._nonfinite_at_start
         if saves_on_all_ranks(self.runner):
             is_finite = all(ranks.from_all(is_finite))
-        if not is_finite:
-            call.arguments['filename'] = _NONFINITE
         is_extra = filename == EXTRA_TEMPLATE.format(step_of(Path(filename)))
         self._is_regular = is_finite and (is_extra or any(h.last_ckpt == path for h in self.hooks))
         # A user's own hook may save on rank 0 alone. Then only that rank's state is saved.
         is_on_all_ranks = (
-            type(saver) is CheckpointHook
+            type(acting_hook()) is CheckpointHook
             or self.runner.world_size == 1
             or saves_on_all_ranks(self.runner)
         )
         prepared = self._prepared(with_optimizer) if is_on_all_ranks else contextlib.nullcontext()
         with prepared, replaced_function('save_checkpoint', self._write):
-            save(*call.args[1:], **call.kwargs)
+            save(out_dir, filename if is_finite else _NONFINITE, *args, **kwargs)
         removals, self._removals = self._removals, []
         if not is_finite:
             warn(

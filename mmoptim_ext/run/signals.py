@@ -80,6 +80,11 @@ class Signals(RunPart):
             warn(
                 f'Stopped by {name} after iteration {iteration}. {saved}. To go on, {self.advice}.'
             )
+            if rival := self.saving.identity.rival_of(latest):
+                warn(
+                    f'That goes on from {rival}, since an earlier run in this folder came further. '
+                    f'To go on with this run, resume {latest} by name, once.'
+                )
         else:
             log(f'{saved}. Training goes on.')
         for number in served:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch.utils.data import DataLoader
 
 from ..compat.runners import val_interval
@@ -98,7 +99,8 @@ class MissedValidation(RunPart):
 
     def _is_due(self) -> bool:
         runner, progress = self.runner, self.run.progress
-        if runner.val_loop is None or progress.is_validated:
+        is_stock = isinstance(runner.train_loop, EpochBasedTrainLoop | IterBasedTrainLoop)
+        if runner.val_loop is None or progress.is_validated or not is_stock:
             return False
         if not self.run.has_epochs:
             done, last = runner.iter, runner.max_iters
