@@ -1,10 +1,10 @@
 """Measure an iteration and a checkpoint after a million iterations, beside stock MMEngine.
 
-The million iterations are not trained: each logged scalar is given that many values. Rounds of
-all cases alternate, and a cell is the least mean CPU time of an iteration in any round.
+The million iterations are not trained: each logged scalar is given that many values. Within one
+run, blocks of iterations with a new history alternate with blocks with the long one, so that a
+busy machine slows both alike. A cell is the median CPU time of an iteration.
 """
 
-import argparse
 import os
 import tempfile
 import time
@@ -21,7 +21,8 @@ from mmengine.runner import Runner
 
 import mmoptim_ext  # noqa: F401  (it registers the hook)
 
-WARM_UP, TIMED = 10, 300
+BLOCK = 50  # iterations, and also the log interval
+ITERATIONS = 41 * BLOCK
 
 
 class Net(BaseModel):
@@ -35,24 +36,32 @@ class Net(BaseModel):
 
 
 class Stopwatch(Hook):
-    """After the first iteration, lengthens each history to `length`. Then times `TIMED` more."""
+    """Gives odd blocks a new history, and even blocks the long one. Block 0 is not timed."""
 
-    def __init__(self, length: int) -> None:
-        self.length, self.times = length, []
+    def __init__(self) -> None:
+        self.times: list[float] = []
 
     def before_train_iter(self, runner: Runner, *args: Any, **kwargs: Any) -> None:
+        if runner.iter % BLOCK:
+            return
+        scalars, block = runner.message_hub.log_scalars, len(self.times)
+        if block == 1:
+            is_resumed = runner.iter > BLOCK
+            self.long = dict(scalars) if is_resumed else {key: history(10**6) for key in scalars}
+        if block:
+            scalars.update({key: history(10) for key in scalars} if block % 2 else self.long)
         self.times.append(time.process_time())
-        if runner.iter == 1 and self.length:
-            scalars, rng = runner.message_hub.log_scalars, np.random.default_rng(0)
-            for key in scalars:
-                scalars[key] = HistoryBuffer(rng.random(self.length), np.ones(self.length, int))
 
-    @property
-    def milliseconds(self) -> float:
-        return 1000 * (self.times[WARM_UP + TIMED] - self.times[WARM_UP]) / TIMED
+    def milliseconds(self) -> tuple[float, float]:
+        blocks = 1000 * np.diff(self.times) / BLOCK
+        return np.median(blocks[1::2]), np.median(blocks[2::2])
 
 
-def train(folder: Path, ours: bool, length: int = 0, start: Path | None = None) -> float:
+def history(length: int) -> HistoryBuffer:
+    return HistoryBuffer(np.random.default_rng(0).random(length), np.ones(length, int))
+
+
+def train(folder: Path, ours: bool, start: Path | None = None) -> tuple[float, float]:
     runner = Runner(
         Net(),
         str(folder),
@@ -62,13 +71,13 @@ def train(folder: Path, ours: bool, length: int = 0, start: Path | None = None) 
             sampler=dict(type='InfiniteSampler'),
             collate_fn=dict(type='default_collate'),
         ),
-        train_cfg=dict(by_epoch=False, max_iters=(WARM_UP + TIMED + 1) * (2 if start else 1)),
+        train_cfg=dict(by_epoch=False, max_iters=ITERATIONS * (2 if start else 1)),
         optim_wrapper=dict(optimizer=dict(type='AdamW')),
         default_hooks=dict(
             checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=10**6),
-            logger=dict(type='LoggerHook', interval=50),
+            logger=dict(type='LoggerHook', interval=BLOCK),
         ),
-        custom_hooks=[watch := Stopwatch(length), *[dict(type='SafeResumeHook')] * ours],
+        custom_hooks=[watch := Stopwatch(), *[dict(type='SafeResumeHook')] * ours],
         log_processor=dict(by_epoch=False),
         resume=start is not None,
         load_from=start and str(start),
@@ -77,33 +86,27 @@ def train(folder: Path, ours: bool, length: int = 0, start: Path | None = None) 
         log_level='ERROR',
     )
     runner.train()
-    return watch.milliseconds
+    return watch.milliseconds()
 
 
-def one_round(folder: Path, ours: bool) -> dict[str, float]:
-    late = folder / 'late' / f'iter_{WARM_UP + TIMED + 1}.pth'
+def measure(folder: Path, ours: bool) -> dict[str, str]:
+    path = folder / f'new/iter_{ITERATIONS}.pth'
+    new, resumed = train(path.parent, ours), train(folder / 'resumed', ours, start=path)
     return {
-        'ms for iteration 10': train(folder / 'early', ours),
-        'ms for iteration 1,000,000': train(late.parent, ours, length=10**6),
-        'the same, after a resume': train(folder / 'resumed', ours, start=late),
-        'MB in its checkpoint': late.stat().st_size / 1e6,
+        'ms for iteration 10, and for 1,000,000': '{:.2f}, {:.2f}'.format(*new),
+        'the same in a resumed run': '{:.2f}, {:.2f}'.format(*resumed),
+        'MB in a checkpoint': f'{path.stat().st_size / 1e6:.1f}',
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--rounds', type=int, default=5)
     os.environ['TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD'] = '1'  # or stock MMEngine cannot resume
     torch.set_num_threads(1)
-    rounds: dict[bool, list] = {False: [], True: []}
-    for _ in range(parser.parse_args().rounds):
-        for ours, results in rounds.items():
-            with tempfile.TemporaryDirectory() as folder:
-                results.append(one_round(Path(folder), ours))
+    with tempfile.TemporaryDirectory() as folder:
+        stock, ours = measure(Path(folder, 'stock'), False), measure(Path(folder, 'ours'), True)
     print('| | stock | ours |\n|---|--:|--:|')
-    for row in rounds[True][0]:
-        stock, ours = (min(result[row] for result in results) for results in rounds.values())
-        print(f'| {row} | {stock:.2f} | {ours:.2f} |')
+    for row in stock:
+        print(f'| {row} | {stock[row]} | {ours[row]} |')
 
 
 if __name__ == '__main__':
