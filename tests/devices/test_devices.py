@@ -135,7 +135,7 @@ def everything(optimizer, **wrapper):
 
 @on_each_device
 @pytest.mark.parametrize('optimizer', OPTIMIZERS)
-def test_a_run_trains_as_on_the_cpu_and_resumes_exactly(tmp_path, device, optimizer):
+def test_a_run_trains_as_on_the_host_and_resumes_exactly(tmp_path, device, optimizer):
     cfg = everything(optimizer, accumulative_counts=2, **CLIP)
     with mock.patch('mmengine.device.utils.DEVICE', 'cpu'):
         run(tmp_path / 'cpu', BadBatch(), **cfg)
