@@ -132,6 +132,10 @@ def leg(folder, *events, hooks=(), safe=SAFE, **overrides):
         status = stop.code
     except Killed:
         status = -9
+    # Stock MMEngine leaves workers running, and the garbage collector takes 5 s to end each.
+    runner.train_loop.dataloader_iterator = None
+    for loop in filter(None, (runner.train_loop, runner.val_loop)):
+        loop.dataloader._iterator = None
     averages = [hook.ema_model for hook in runner.hooks if hasattr(hook, 'ema_model')]
     weights = [
         dict(model.state_dict()) | dict(model.named_buffers())

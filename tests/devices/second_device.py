@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
-from mmoptim_ext.kernels import fused
+from mmoptim_ext.kernels import fused, fused_step
+from mmoptim_ext.optimizers import lamb_update
 
 DEVICE = torch.device('meta')
 COPIES = ('_to_copy', 'copy_')
@@ -131,7 +132,11 @@ def second_device():
     with (
         mock.patch('mmengine.device.utils.DEVICE', DEVICE.type),
         mock.patch.object(fused, 'DEVICE_TYPES', ('cpu', DEVICE.type)),
+        contextlib.ExitStack() as stack,
         Functions(operations),
         operations,
     ):
+        # What was found out about this device holds only in here.
+        stack.callback(fused_step.kernel_works.cache_clear)
+        stack.callback(lamb_update._kernel_works.cache_clear)
         yield operations.waits
