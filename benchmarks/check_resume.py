@@ -29,9 +29,21 @@ def refuse(event, arguments):
 
 sys.addaudithook(refuse)
 """
+DECLARED_RESIZE = """
+import torch
+from mmdet.models import BatchSyncRandomResize
+from mmdet.registry import MODELS
+
+@MODELS.register_module()
+class DeclaredResize(BatchSyncRandomResize):
+    def get_extra_state(self):
+        return torch.tensor(self._input_size or (0, 0))
+
+    def set_extra_state(self, state):
+        self._input_size = tuple(state.tolist()) if state.any() else None
+"""
 DATA = 'train_dataloader.dataset'
 SMALL = [
-    'custom_imports.imports=no_downloads',
     'train_dataloader.batch_size=2',
     'train_dataloader.num_workers=2',
     *(f'val_{part}=None' for part in ('dataloader', 'cfg', 'evaluator')),
@@ -42,6 +54,7 @@ class Trial(NamedTuple):
     config: str
     expected: str
     options: list[str]
+    imports: tuple[str, ...] = ()
 
 
 TRIALS = dict(
@@ -104,6 +117,15 @@ TRIALS = dict(
         ],
     ),
 )
+TRIALS['yolox_declared'] = Trial(  # the command's advice has been followed
+    TRIALS['yolox'].config,
+    'The resume is exact',
+    [
+        *TRIALS['yolox'].options,
+        'model.data_preprocessor.batch_augments.0.type=DeclaredResize',
+    ],
+    imports=('declared_resize',),
+)
 
 
 def write_data(root: Path) -> None:
@@ -136,7 +158,10 @@ def run(name: str, folder: str) -> bool:
     package, _, path = trial.config.partition('/')
     spec = importlib.util.find_spec(package)
     assert spec and spec.origin, f'{package} is not installed.'
-    config = Path(spec.origin).parent / '.mim/configs' / path
+    base = str(Path(spec.origin).parent / '.mim/configs' / path)
+    imports = ['no_downloads', *trial.imports]  # MMEngine imports none that --cfg-options names
+    config = Path(folder, f'{name}_config.py')
+    config.write_text(f'_base_ = {base!r}\ncustom_imports = dict(imports={imports})\n')
     command = [sys.executable, str(TOOL), str(config), '--cfg-options', *SMALL, *trial.options]
     start = time.monotonic()
     env = os.environ | dict(CUDA_VISIBLE_DEVICES='')
@@ -157,6 +182,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder, 'data'))
         Path(folder, 'no_downloads.py').write_text(NO_DOWNLOADS)
+        Path(folder, 'declared_resize.py').write_text(DECLARED_RESIZE)
         results = [run(name, folder) for name in names]
     return 0 if all(results) else 1
 

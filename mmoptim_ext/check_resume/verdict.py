@@ -8,11 +8,13 @@ from mmengine.dist import all_gather_object, get_rank, is_distributed
 from .record import Record
 
 _DECLARE = 'state_dict() and load_state_dict()'
-_IN_A_MODULE = 'Give the module get_extra_state() and set_extra_state(), or a persistent buffer.'
+# EMAHook(update_buffers=True) fails on extra state that is not a tensor.
+_IN_A_MODULE = "Save a module's state as a tensor, by get_extra_state() and set_extra_state()."
 #: Where state was lost if this aspect differs first. Each aspect affects only those below it.
 _ADVICE = dict(
-    batch=f'Give {_DECLARE} to the sampler, data set or hook that keeps state. A data set must '
-    "also save the state of its transforms, such as CachedMosaic's cache.",
+    batch=f'Give {_DECLARE} to the sampler, data set or hook that keeps state. The cache of a '
+    'transform such as CachedMosaic starts empty unless the data set saves it. That changes only '
+    'the augmentation, which you may accept.',
     inputs=f'The data preprocessor, or one of its batch_augments, keeps state. {_IN_A_MODULE}',
     lr=f'Give {_DECLARE} to the hook or scheduler that sets the lr.',
     model=f'A module, a hook or the optimizer keeps state. {_IN_A_MODULE} Give others {_DECLARE}.',
