@@ -77,7 +77,8 @@ def draw_hooks(rng, by_epoch, sampler):
     chances = [
         (0.3, dict(type='DeclaresItsMean', priority=priority)),
         (0.2, dict(type='CountsEvents', event=event, priority=priority)),
-        (0.15, dict(type='ReadsTheLoader')),
+        # Under stock too, a second reader of an InfiniteSampler ends it.
+        (0.15 * (sampler != 'InfiniteSampler'), dict(type='ReadsTheLoader')),
         (0.25 * by_epoch, replaces),
         (0.2, dict(type='EMAHook', momentum=0.2)),
         (0.15, dict(type='EarlyStoppingHook', monitor='toy/loss', min_delta=99, patience=1)),
@@ -165,6 +166,8 @@ def judge(folder, seed):
         run = run.then(new) if run else new
         if new.status == 0:
             break
+    if 'Unseeded' in secrets and new.first == 0:  # it has not resumed, so there is no order to keep
+        run = whole
     return dict(
         from_stock=difference(whole, oracle),
         from_unbroken=difference(run, whole),

@@ -95,11 +95,11 @@ class SafeResumeHook(Hook):
         request = launch.request or Request()
         parts = [
             Identity(request, launch.start, folder_of(runner)),
+            Buffers(),  # before the controller starts, which notes BatchNorm's statistics
             launch.handover,
             RandomState(),
             HookState(),
             LeftOutWeights(),
-            Buffers(),
             Buckets(),  # before Gradients, since it clears them
             Gradients(),
             _data_part(runner),

@@ -104,7 +104,7 @@ class Run:
             yield
 
     def _call_hook(self, call_hooks: Callable, event: str, **arguments: Any) -> None:
-        if event == 'before_train_iter' and self.resume:
+        if self.resume and event in ('before_train_iter', 'after_train_epoch'):
             self._forget_checkpoint()
         self.progress.enter(event, self.runner, self.has_epochs, arguments)
         try:
@@ -117,8 +117,6 @@ class Run:
         for part in self.parts:
             if hasattr(part, event):
                 getattr(part, event)()
-        if event == 'after_train_epoch':
-            self._forget_checkpoint()
 
     def _forget_checkpoint(self) -> None:
         """Free what was loaded, which holds the state of all ranks."""
