@@ -119,6 +119,8 @@ def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Conf
         if cfg_options:
             _tuples_to_lists(cfg)
             cfg.merge_from_dict(dict(cfg_options))
+            if any(key.startswith('custom_imports') for key in cfg_options):
+                import_modules(cfg)
         check_keys(cfg)
         if isinstance(cfg.get('optim_wrapper'), Mapping):
             _normalize_constructor(cfg.optim_wrapper)

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -193,3 +194,11 @@ def test_an_option_that_cannot_be_read_is_named(capsys, option):
         main(['train', 'c.py', '--cfg-options', 'fine=1', option])
     error = capsys.readouterr().err
     assert 'a.KEY=VALUE' in error if 'dict' in option else f'cannot read {option!r}' in error
+
+
+def test_cfg_options_can_name_a_module_to_import(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / 'named_by_a_flag.py').touch()
+    (tmp_path / 'c.py').write_text("model = dict(type='ToyNet')")
+    load_config(str(tmp_path / 'c.py'), {'custom_imports.imports': ['named_by_a_flag']})
+    assert 'named_by_a_flag' in sys.modules
