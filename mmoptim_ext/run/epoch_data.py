@@ -121,13 +121,10 @@ class EpochData(DataPosition):
             self._read_again(position.current.at_start() if position else Pass(), done)
         else:
             samples = done * (batch_size(loader) or 1)
-            turn = done % (loader.num_workers or 1)
+            now = Pass(batches=done, samples=samples, offset=samples)
+            now.next_worker = done % (loader.num_workers or 1)
             with random_state.preserved():
-                seek(
-                    passes,
-                    Pass(batches=done, samples=samples, offset=samples, next_worker=turn),
-                    [],
-                )
+                seek(passes, now, [])
         self._epoch_start -= done
         place = f'epoch {runner.epoch + 1}, after batch {done} of {len(loader)}'
         self._report_place(place, position, is_same)
