@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from ..checkpoints import declared
 from ..compat import data
 from ..compat.runners import rebuilt_train_loader, replaced
 from ..data import random_state
@@ -76,7 +77,8 @@ class IterationData(DataPosition):
         if position and self.batches.batches is not None:  # its workers have fetched ahead
             self._rebuild()
         self._first = position.first if position and not batches_changed else None
-        is_same = True
+        dataset, is_same = self.passes.loader.dataset, True
+        unread = declared.snapshot(dataset)
         if can_seek := position is not None and self._can_seek(position):
             self.batches.restart(position.pass_count)
             is_same = self._seek(resume, position, batches_changed)
@@ -85,7 +87,10 @@ class IterationData(DataPosition):
         if ranks.greatest(not can_seek or (can_replay and not is_same)):
             if can_seek:
                 self._rebuild()
+                declared.restore(dataset, unread)  # the replay moves it on again
             is_same = self._replay(None if batches_changed else position)
+            if position and can_seek:
+                declared.restore(dataset, position.dataset)
         now = self.passes.current
         place = f'pass {self.batches.pass_count + 1}, after {now.samples or now.batches} samples'
         self._report_place(place, position, is_same)

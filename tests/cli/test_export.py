@@ -182,7 +182,7 @@ def test_memory_is_little_more_than_the_output(tmp_path):
     torch.save(dict(state_dict=sets[0], optimizer=dict(state=sets[1])), path)
     command = [sys.executable, '-c', MEMORY, *[path] * 4, '-o', out]
     grown = subprocess.check_output(command, env=child_env(), timeout=300).split()[-1]
-    assert int(grown) < 1.5 * out.stat().st_size
+    assert int(grown) < 2 * out.stat().st_size  # 1.3 times on torch 2.13, and 1.7 on 2.1
 
 
 @MODELS.register_module(force=True)

@@ -43,9 +43,15 @@ def with_part(part, loop, **options):
     return looping(loop, data(**PARTS[part], **options)) | dict(hooks=hooks)
 
 
-@pytest.mark.parametrize('loop', LOOPS)
-@pytest.mark.parametrize('workers', WORKERS)
-@pytest.mark.parametrize('part', PARTS)
+# Each part meets both loops, and each kind of workers. The soak draws the other combinations.
+CASES = [
+    (part, workers, LOOPS[(i + j) % 2])
+    for i, part in enumerate(PARTS)
+    for j, workers in enumerate(WORKERS)
+]
+
+
+@pytest.mark.parametrize(('part', 'workers', 'loop'), CASES)
 def test_a_part_of_the_data(tmp_path, part, workers, loop):
     """The stops are inside a pass, at its last batch, and twice in a later pass."""
     settings = with_part(part, loop, **WORKERS[workers])
