@@ -100,7 +100,9 @@ def first_update(folder: str, ours: bool, start: int) -> tuple[float, float]:
 def move_checkpoint(folder: str, iteration: int) -> None:
     checkpoint = mmoptim_ext.load_checkpoint(f'{folder}/iter_1.pth')
     checkpoint['meta']['iter'] = iteration
-    for rank in read_run(checkpoint).get('ranks', ()):
+    run = read_run(checkpoint)
+    run['stopped'] = False  # or the resume would honor the stop that `OneIteration` asked for
+    for rank in run.get('ranks', ()):
         indices = InfiniteSampler(SlowData(8), seed=0)
         batches = itertools.islice(torch.utils.data.BatchSampler(indices, 16, False), iteration)
         digest = functools.reduce(lambda crc, b: zlib.crc32(repr(b).encode(), crc), batches, 0)
