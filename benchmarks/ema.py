@@ -49,7 +49,7 @@ def measure(name, seconds, clock):
     weights = [param.detach() for param in model.parameters()]
     bare = partial(torch._foreach_lerp_, [w.clone() for w in weights], weights, MOMENTUM)
     times = race(dict(stock=stock_update, ours=our_update, bare=bare), seconds, clock=clock)
-    kept = sum(slot.average.nbytes for slot in ours.ema_model.tracked)
+    kept = sum(shadow.average.nbytes for shadow in ours.ema_model.tracked)
     cells = [f'{timing.median:.2f} ± {timing.spread:.2f}' for timing in times.values()]
     cells += [f'{times["ours"].median / times["bare"].median:.2f}']
     cells += [f'{times["stock"].median / times["ours"].median:.1f}']

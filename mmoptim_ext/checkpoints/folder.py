@@ -17,7 +17,7 @@ from .unpickling import DamagedCheckpoint, peek, verify
 from .version import read_run
 
 
-class Place(NamedTuple):
+class Milestone(NamedTuple):
     """How far a run had come. Tuples of this kind compare by progress, across batch sizes too."""
 
     epoch: float = -1
@@ -30,15 +30,16 @@ class Header:
     """What a checkpoint says of itself. Before format 3 its `identity` is empty."""
 
     path: Path
-    place: Place
+    milestone: Milestone
     identity: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path) -> 'Header':
         checkpoint = peek(str(path)) or {}
         meta, record = checkpoint.get('meta', {}), read_run(checkpoint)
-        place = Place(meta.get('epoch', -1), is_mid_epoch(checkpoint, record), meta.get('iter', -1))
-        return cls(path, place, record.get('identity', {}))
+        mid_epoch = is_mid_epoch(checkpoint, record)
+        milestone = Milestone(meta.get('epoch', -1), mid_epoch, meta.get('iter', -1))
+        return cls(path, milestone, record.get('identity', {}))
 
 
 def is_mid_epoch(checkpoint: dict[str, Any], record: dict[str, Any]) -> bool:
@@ -163,7 +164,7 @@ def _furthest(headers: list[Header], pointed: Path | None) -> Header:
 
     def rank(header: Header) -> tuple:
         # A file that does not open may be the newest. It is tried, so that damage is reported.
-        place = Place(math.inf) if header.place.iteration < 0 else header.place
-        return place, header.path == pointed, step_of(header.path)
+        milestone = Milestone(math.inf) if header.milestone.iteration < 0 else header.milestone
+        return milestone, header.path == pointed, step_of(header.path)
 
     return max((header for header in headers if not is_outdated(header)), key=rank)

@@ -23,7 +23,7 @@ from ..grouping.groups import params_of
 from ..logs import warn
 from ..optimizers.zero import ZeroShardedOptimizer
 from ..registry import register
-from ..runtime.average import Averaging, Momentum, Slot, WeightAverage
+from ..runtime.average import Averaging, Momentum, Shadow, WeightAverage
 from ..runtime.controller import Controller
 from ..runtime.engines import engine_of
 from ..runtime.wrappers import named_wrappers
@@ -90,7 +90,7 @@ class FastEMAHook(EMAHook):
         self.momentum = Momentum(self.ema_cfg)
 
     def _bind(self, runner: Runner, pieces: Mapping[Tensor, Any]) -> None:
-        if self.ema_model.slots:
+        if self.ema_model.shadows:
             return
         is_gatherable = any(WholeState.name in part.controller.parts for part in self._parts)
         if not is_gatherable and any(map(is_sharded, runner.model.parameters())):
@@ -100,19 +100,19 @@ class FastEMAHook(EMAHook):
             )
         self.ema_model.bind(runner.model, pieces)
 
-    def _find(self, runner: Runner, weights: Mapping[str, Any]) -> Iterator[tuple[str, Slot]]:
+    def _find(self, runner: Runner, weights: Mapping[str, Any]) -> Iterator[tuple[str, Shadow]]:
         """Yield the keys of a `state_dict` that stand for our tensors."""
-        slots = {name: slot for slot in self.ema_model.slots for name in slot.names}
+        shadows = {name: shadow for shadow in self.ema_model.shadows for name in shadow.names}
         if not any(map(is_sharded, runner.model.parameters())):
             # A model's own `state_dict` may rename tensors, as peft's does.
-            by_memory = {_memory(slot.local()): slot for slot in self.ema_model.slots}
+            by_memory = {_memory(shadow.local()): shadow for shadow in self.ema_model.shadows}
             model: Any = runner.model.module if is_model_wrapper(runner.model) else runner.model
             for key, value in model.state_dict().items():
                 if torch.is_tensor(value) and value.numel() and _memory(value) in by_memory:
-                    slots[key] = by_memory[_memory(value)]
+                    shadows[key] = by_memory[_memory(value)]
         for key, value in weights.items():
-            if key in slots and value.shape == slots[key].shape:
-                yield key, slots[key]
+            if key in shadows and value.shape == shadows[key].shape:
+                yield key, shadows[key]
 
     # Training
 
@@ -151,12 +151,14 @@ class FastEMAHook(EMAHook):
         """Outside training, a loaded model holds the average. In training it holds the others."""
         average = self.ema_model
         if averaged:
-            average.show(runner.model, ((slot, slot.whole_average()) for slot in average.tracked))
+            average.show(
+                runner.model, ((shadow, shadow.whole_average()) for shadow in average.tracked)
+            )
         elif self._loaded:
             self._bind(runner, {})
             live = self._loaded['live']
             average.show(
-                runner.model, ((slot, live[key]) for key, slot in self._find(runner, live))
+                runner.model, ((shadow, live[key]) for key, shadow in self._find(runner, live))
             )
 
     def before_val_epoch(self, runner: Runner) -> None:
@@ -192,15 +194,17 @@ class FastEMAHook(EMAHook):
         if isinstance(runner, FlexibleRunner) and isinstance(runner.model, DistributedDataParallel):
             consume_prefix_in_state_dict_if_present(weights, 'module.')
         live = copy.copy(weights)
-        found = {key: slot for key, slot in self._find(runner, weights) if slot.average is not None}
-        for key, slot in found.items():
-            live[key] = average.set_aside.get(slot, live[key])
-            if slot.piece and (average.gathered is None or live[key].shape != slot.shape):
+        found = {
+            key: shadow for key, shadow in self._find(runner, weights) if shadow.average is not None
+        }
+        for key, shadow in found.items():
+            live[key] = average.set_aside.get(shadow, live[key])
+            if shadow.piece and (average.gathered is None or live[key].shape != shadow.shape):
                 raise RuntimeError(
                     'The average is split over the ranks. Before a save of your own, call '
                     'Controller.of(runner.optim_wrapper).prepare_save() on every rank.'
                 )
-            weights[key] = (average.gathered or {}).get(slot, slot.average).cpu()
+            weights[key] = (average.gathered or {}).get(shadow, shadow.average).cpu()
         checkpoint['ema_state_dict'] = OrderedDict(steps=torch.tensor(average.steps))
         checkpoint['ema_state_dict'].update({f'module.{key}': live[key] for key in live})
 
@@ -215,18 +219,18 @@ class FastEMAHook(EMAHook):
 
     def _resume(self, runner: Runner, loaded: Mapping[str, Any]) -> None:
         average, live, averaged = self.ema_model, loaded['live'], loaded['averaged']
-        keys = {slot: key for key, slot in self._find(runner, live) if key in averaged}
-        trained = (s for s in average.slots if not s.is_buffer and s.source.requires_grad)
-        missing = [slot.names[0] for slot in trained if slot not in keys]
+        keys = {shadow: key for key, shadow in self._find(runner, live) if key in averaged}
+        trained = (s for s in average.shadows if not s.is_buffer and s.source.requires_grad)
+        missing = [shadow.names[0] for shadow in trained if shadow not in keys]
         if missing and self.strict_load:
             raise ConfigError(f'The checkpoint has no average of {some(missing)}.')
         # A weight that equals its average needs none yet, and a frozen one never will.
-        moved = {slot for slot, key in keys.items() if not live[key].equal(averaged[key])}
+        moved = {shadow for shadow, key in keys.items() if not live[key].equal(averaged[key])}
         kept = [s for s in keys if (average.update_buffers if s.is_buffer else s in moved)]
-        average.track((slot, slot.share(averaged[keys[slot]])) for slot in kept)
-        for slot, key in keys.items():
-            if slot in moved:
-                slot.local().copy_(slot.share(live[key]))
+        average.track((shadow, shadow.share(averaged[keys[shadow]])) for shadow in kept)
+        for shadow, key in keys.items():
+            if shadow in moved:
+                shadow.local().copy_(shadow.share(live[key]))
         average.steps = loaded['steps']
 
 

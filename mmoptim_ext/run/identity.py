@@ -40,7 +40,7 @@ class Identity(RunPart):
             )
         self.identity = new_identity(folder, start, saved, self.runner.iter)
         if start.path and not start.is_newest and os.path.exists(start.path):
-            remember_rollback(folder, start.path, Header.read(Path(start.path)).place)
+            remember_rollback(folder, start.path, Header.read(Path(start.path)).milestone)
         folder.note(id=self.identity['id'])
         origin, asked = (self.identity['origin'] or {}).get('path'), self.request.branch_from
         if asked and start.is_newest and origin not in (asked, os.path.abspath(asked)):

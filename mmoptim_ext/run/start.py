@@ -9,7 +9,7 @@ from typing import Any
 from mmengine.dist import is_main_process
 
 from ..checkpoints.files import step_of
-from ..checkpoints.folder import Folder, Header, Place
+from ..checkpoints.folder import Folder, Header, Milestone
 from ..checkpoints.unpickling import peek, verify
 from ..checkpoints.version import read_run
 from ..checks import ConfigError, some
@@ -112,14 +112,15 @@ def new_identity(folder: Folder, start: Start, saved: dict[str, Any], iteration:
     return identity | dict(serial=max(serials), work_dir=str(folder.work_dir.resolve()))
 
 
-def remember_rollback(folder: Folder, path: str, place: Place) -> None:
+def remember_rollback(folder: Folder, path: str, milestone: Milestone) -> None:
     """If the folder has checkpoints beyond `path`, have every later resume pass them over."""
     later: list[Path] = []
-    for paths in folder.series():
-        if paths and (top := Header.read(paths[0])).place > place and not folder.is_foreign(top):
+    for paths in filter(None, folder.series()):
+        top = Header.read(paths[0])
+        if top.milestone > milestone and not folder.is_foreign(top):
             # The number in a name counts epochs or iterations. The top file shows which.
-            counts_epochs = step_of(top.path) == top.place.epoch != top.place.iteration
-            step = place.epoch if counts_epochs else place.iteration
+            counts_epochs = step_of(top.path) == top.milestone.epoch != top.milestone.iteration
+            step = milestone.epoch if counts_epochs else milestone.iteration
             later += [p for p in paths if step_of(p) > step or p == top.path]
     if later:
         names = [p.name for p in sorted(later, key=step_of)]

@@ -48,7 +48,7 @@ class Momentum:
 
 
 @dataclass(eq=False)
-class Slot:
+class Shadow:
     """One tensor of the model, and this rank's share of its average.
 
     Attributes:
@@ -99,102 +99,104 @@ class WeightAverage(nn.Module):
     def __init__(self, device: Any, update_buffers: bool) -> None:
         super().__init__()
         self.device, self.update_buffers, self.steps = device, update_buffers, 0
-        self.slots: list[Slot] = []
-        self.set_aside: dict[Slot, Tensor] = {}
+        self.shadows: list[Shadow] = []
+        self.set_aside: dict[Shadow, Tensor] = {}
         self.forget()
 
     def bind(self, model: nn.Module, pieces: Mapping[Tensor, Any]) -> None:
         reshard(model)
-        self.slots = [Slot(t.names, t.param, pieces.get(t.param)) for t in list_tensors(model)]
-        buffers: dict[tuple, Slot] = {}
+        self.shadows = [Shadow(t.names, t.param, pieces.get(t.param)) for t in list_tensors(model)]
+        buffers: dict[tuple, Shadow] = {}
         for path, (*_, module) in walk(unwrap(model)):
             for name in saved_buffers(module):
-                slot = buffers.setdefault((module, name), Slot([], module))
-                slot.names.append(join(path, name))
-        self.slots += buffers.values()
+                shadow = buffers.setdefault((module, name), Shadow([], module))
+                shadow.names.append(join(path, name))
+        self.shadows += buffers.values()
         self.forget()
 
     def forget(self) -> None:
         """Start again from whatever the model holds at the next update."""
-        self.gathered: dict[Slot, Tensor] | None = None
-        for slot in self.slots:
-            slot.average = None
+        self.gathered: dict[Shadow, Tensor] | None = None
+        for shadow in self.shadows:
+            shadow.average = None
         self.track([])
 
-    def track(self, starts: Iterable[tuple[Slot, Tensor]]) -> None:
+    def track(self, starts: Iterable[tuple[Shadow, Tensor]]) -> None:
         """Begin to average more tensors, each from this rank's share of a value."""
-        for slot, start in starts:
-            tensor = slot.local()
+        for shadow, start in starts:
+            tensor = shadow.local()
             dtype = torch.float32 if tensor.dtype in _HALVES else tensor.dtype
-            if slot.is_averaged_here:
-                slot.average = torch.empty_like(tensor, dtype=dtype, device=self.device)
-                slot.average.copy_(start)
+            if shadow.is_averaged_here:
+                shadow.average = torch.empty_like(tensor, dtype=dtype, device=self.device)
+                shadow.average.copy_(start)
             else:
-                slot.average = tensor.new_empty(0, dtype=dtype)
-            if slot.is_buffer:
-                self.register_buffer(slot.names[0].replace('.', '/') + '/', slot.average)
-        self.tracked = [slot for slot in self.slots if slot.average is not None]
-        untracked = [slot for slot in self.slots if slot.average is None]
-        self._waiting = [slot for slot in untracked if self.update_buffers or not slot.is_buffer]
-        own = [slot for slot in self.tracked if slot.is_averaged_here]
-        self._others = [slot for slot in own if not _fits_one_kernel(slot)]
+                shadow.average = tensor.new_empty(0, dtype=dtype)
+            if shadow.is_buffer:
+                self.register_buffer(shadow.names[0].replace('.', '/') + '/', shadow.average)
+        self.tracked = [shadow for shadow in self.shadows if shadow.average is not None]
+        untracked = [shadow for shadow in self.shadows if shadow.average is None]
+        self._waiting = [
+            shadow for shadow in untracked if self.update_buffers or not shadow.is_buffer
+        ]
+        own = [shadow for shadow in self.tracked if shadow.is_averaged_here]
+        self._others = [shadow for shadow in own if not _fits_one_kernel(shadow)]
         if self.update_buffers:  # MMEngine then moves a tied tensor once for each of its names
-            self._others += [slot for slot in own for _ in slot.names[1:]]
+            self._others += [shadow for shadow in own for _ in shadow.names[1:]]
         # The kernel's arguments are listed once. Only buffers and shards are read at each update.
-        alike = [slot for slot in own if _fits_one_kernel(slot)]
-        plain = [slot for slot in alike if type(slot.source) is nn.Parameter]
-        self._changing = [slot for slot in alike if type(slot.source) is not nn.Parameter]
-        self._weights = [slot.source for slot in plain]
-        self._averages = [slot.average for slot in plain + self._changing]
+        alike = [shadow for shadow in own if _fits_one_kernel(shadow)]
+        plain = [shadow for shadow in alike if type(shadow.source) is nn.Parameter]
+        self._changing = [shadow for shadow in alike if type(shadow.source) is not nn.Parameter]
+        self._weights = [shadow.source for shadow in plain]
+        self._averages = [shadow.average for shadow in plain + self._changing]
 
     def track_what_trains(self, optimized: Container[Tensor]) -> None:
         """Call this before each update: a model may release a frozen tensor at any time."""
         new = [
-            slot
-            for slot in self._waiting
-            if slot.is_buffer or (slot.source.requires_grad and slot.source in optimized)
+            shadow
+            for shadow in self._waiting
+            if shadow.is_buffer or (shadow.source.requires_grad and shadow.source in optimized)
         ]
         if new:
-            self.track((slot, slot.local()) for slot in new)
+            self.track((shadow, shadow.local()) for shadow in new)
 
     @torch.no_grad()
     def move(self, momentum: float) -> None:
         """Move each average that part of the way to its tensor."""
         self.gathered = None
         if momentum == 1:  # as in MMEngine, this is the only time that integers follow
-            for slot in self.tracked:
-                if slot.is_averaged_here:
-                    slot.average.copy_(slot.local())
+            for shadow in self.tracked:
+                if shadow.is_averaged_here:
+                    shadow.average.copy_(shadow.local())
         elif momentum:
-            tensors = self._weights + [slot.local() for slot in self._changing]
+            tensors = self._weights + [shadow.local() for shadow in self._changing]
             lerp_all(self._averages, tensors, momentum)
-            for slot in self._others:
-                if slot.average.is_floating_point() or slot.average.is_complex():
-                    slot.average.lerp_(slot.local().to(slot.average), momentum)
+            for shadow in self._others:
+                if shadow.average.is_floating_point() or shadow.average.is_complex():
+                    shadow.average.lerp_(shadow.local().to(shadow.average), momentum)
 
-    def show(self, model: nn.Module, wholes: Iterable[tuple[Slot, Tensor]]) -> None:
+    def show(self, model: nn.Module, wholes: Iterable[tuple[Shadow, Tensor]]) -> None:
         """Put other values into the model, until `hide`. Every rank must call both."""
         reshard(model)
-        for slot, whole in wholes:
-            if slot not in self.set_aside:
-                self.set_aside[slot] = slot.local().to('cpu', copy=True)
-            slot.local().copy_(slot.share(whole))
+        for shadow, whole in wholes:
+            if shadow not in self.set_aside:
+                self.set_aside[shadow] = shadow.local().to('cpu', copy=True)
+            shadow.local().copy_(shadow.share(whole))
 
     def hide(self, model: nn.Module) -> None:
         reshard(model)
         while self.set_aside:
-            slot, value = self.set_aside.popitem()
-            slot.local().copy_(value)
+            shadow, value = self.set_aside.popitem()
+            shadow.local().copy_(value)
 
     def gather(self) -> None:
         """Bring the split averages to rank 0, one at a time. Every rank must call this."""
         if self.gathered is None:
-            wholes = ((slot, slot.whole_average()) for slot in self.tracked if slot.piece)
-            self.gathered = {slot: whole.cpu() for slot, whole in wholes if is_main_process()}
+            wholes = ((shadow, shadow.whole_average()) for shadow in self.tracked if shadow.piece)
+            self.gathered = {shadow: whole.cpu() for shadow, whole in wholes if is_main_process()}
 
 
-def _fits_one_kernel(slot: Slot) -> bool:
-    tensor, average = slot.local(), slot.average
+def _fits_one_kernel(shadow: Shadow) -> bool:
+    tensor, average = shadow.local(), shadow.average
     is_alike = tensor.dtype == average.dtype and tensor.device == average.device
     return is_alike and tensor.is_floating_point()
 

@@ -23,8 +23,8 @@ BEST = dict(checkpoint=dict(type='CheckpointHook', interval=1, save_best='toy/lo
 class NotesAverage(Hook):
     def after_val_epoch(self, runner, metrics=None):
         (hook,) = (hook for hook in runner.hooks if isinstance(hook, FastEMAHook))
-        weights = (slot for slot in hook.ema_model.tracked if not slot.is_buffer)
-        NotesAverage.bytes = torch.tensor(sum(slot.average.nbytes for slot in weights))
+        weights = (shadow for shadow in hook.ema_model.tracked if not shadow.is_buffer)
+        NotesAverage.bytes = torch.tensor(sum(shadow.average.nbytes for shadow in weights))
         NotesAverage.score = metrics['toy/loss']
 
 

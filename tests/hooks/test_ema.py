@@ -216,13 +216,13 @@ def test_an_update_never_waits_for_the_device():
         wrapper.step()
         hook.after_train_iter(runner, 0)
     assert hook.ema_model.steps == 3
-    assert {slot.average.device.type for slot in hook.ema_model.slots} == {'meta'}
+    assert {shadow.average.device.type for shadow in hook.ema_model.shadows} == {'meta'}
 
 
 def test_a_frozen_base_is_neither_averaged_nor_saved_twice(tmp_path):
     wrapper = optim(rules=[dict(match='blocks', freeze=True)])
     runner = train(tmp_path, optim_wrapper=wrapper, custom_hooks=[ema()], **by_iteration(3))
-    kept = sum(slot.average.nbytes for slot in hook_of(runner).ema_model.tracked)
+    kept = sum(shadow.average.nbytes for shadow in hook_of(runner).ema_model.tracked)
     assert kept == 4 * (30 + 12 + 7)
     averaged, rest = read(tmp_path / 'iter_3.pth')
     assert averaged['blocks.0.weight'].data_ptr() == rest['module.blocks.0.weight'].data_ptr()

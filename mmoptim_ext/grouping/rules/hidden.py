@@ -73,7 +73,7 @@ def _is_transposed(module: nn.Module) -> bool:
 
 
 @dataclass(eq=False)
-class Layer:
+class LayerWeight:
     """A weight, with the widths that it takes and gives, and the repeated block that it is in."""
 
     tensor: TensorInfo
@@ -82,7 +82,7 @@ class Layer:
     block: Node | None
 
 
-def list_layers(context: Context) -> list[Layer]:
+def list_layers(context: Context) -> list[LayerWeight]:
     """List layers and embeddings, frozen ones too, in the order of registration."""
     root = Node(context.model, {name: t.shape for t in context.tensors for name in t.names})
     blocks = [block for trunk in find_trunks(root) for block in trunk.blocks if block.weights > 1]
@@ -98,11 +98,11 @@ def list_layers(context: Context) -> list[Layer]:
                 gives, takes = takes, gives
             elif isinstance(tensor.module, nn.RNNBase | nn.RNNCellBase):  # the rows hold all gates
                 gives = tensor.module.hidden_size
-            layers.append(Layer(tensor, takes, gives, block_of.get(tensor.name)))
+            layers.append(LayerWeight(tensor, takes, gives, block_of.get(tensor.name)))
     return layers
 
 
-def _ends(layers: list[Layer]) -> dict[TensorInfo, str]:
+def _ends(layers: list[LayerWeight]) -> dict[TensorInfo, str]:
     """Return the input and output layers, each with the words that `explain` shows."""
     ends = {layer.tensor: 'an input layer' for layer in _inputs(layers)}
     # A decoder's output has the width of the data, so the input layers must not count.
@@ -110,13 +110,13 @@ def _ends(layers: list[Layer]) -> dict[TensorInfo, str]:
     return ends | {layer.tensor: 'an output layer' for layer in _outputs(inner)}
 
 
-def _fits_block(layer: Layer, layers: list[Layer], width: int) -> bool:
+def _fits_block(layer: LayerWeight, layers: list[LayerWeight], width: int) -> bool:
     """Is it in a block that both takes and gives `width`, as a residual block does?"""
     mates = [other for other in layers if layer.block and other.block is layer.block]
     return any(m.takes == width for m in mates) and any(m.gives == width for m in mates)
 
 
-def _inputs(layers: list[Layer]) -> Iterator[Layer]:
+def _inputs(layers: list[LayerWeight]) -> Iterator[LayerWeight]:
     """Yield the layers that take a width which no earlier layer gives."""
     given: set[int] = set()
     for layer in layers:
@@ -131,7 +131,7 @@ def _inputs(layers: list[Layer]) -> Iterator[Layer]:
         given.add(layer.gives)
 
 
-def _outputs(layers: list[Layer]) -> list[Layer]:
+def _outputs(layers: list[LayerWeight]) -> list[LayerWeight]:
     """Return the layers that give a width which no other takes, those named so, and the last."""
     if not layers:
         return []

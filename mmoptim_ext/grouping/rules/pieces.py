@@ -6,7 +6,7 @@ from torch import nn
 
 from ..effects import Context, Effect, Rule
 from ..tensors import TensorInfo, join, relative
-from .hidden import Layer, is_weight, list_layers
+from .hidden import LayerWeight, is_weight, list_layers
 
 # GPT-NeoX's and Falcon's `query_key_value` is absent, as it interleaves the three head by head.
 _QKV_NAMES = {'in_proj_weight', 'qkv', 'qkv_proj', 'to_qkv', 'Wqkv', 'c_attn'}
@@ -46,7 +46,9 @@ def _is_stack(tensor: TensorInfo) -> bool:
     return is_weight(tensor) or getattr(module, 'num_experts', None) == tensor.shape[0]
 
 
-def _attention_split(fused: Layer, layers: Iterable[Layer]) -> int | tuple[int, ...] | None:
+def _attention_split(
+    fused: LayerWeight, layers: Iterable[LayerWeight]
+) -> int | tuple[int, ...] | None:
     """Return the `split` of a weight that gives queries, keys and values, or the last two."""
     parent, _, name = fused.tensor.name.removesuffix('.weight').rpartition('.')
     if fused.tensor.ndim != 2 or name not in _QKV_NAMES | _KV_NAMES:
