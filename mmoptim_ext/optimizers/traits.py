@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
+from mmengine.device import get_device
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -43,7 +44,8 @@ def require_elementwise(optimizer: Optimizer, cfg: Mapping[str, Any], engine: st
     if (engines := _declared_engines(type(optimizer))) is not None:
         works = engine in engines
     else:
-        device = params_of(optimizer.param_groups)[0].device
+        params = params_of(optimizer.param_groups)  # ZeRO-3 empties the groups between steps
+        device = params[0].device if params else torch.device(get_device())
         with _trial(name, engine):
             works = _is_elementwise(OptimizerSpec(cfg), device)
     if not works:
