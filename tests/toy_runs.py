@@ -20,11 +20,13 @@ from mmengine.model import BaseModel
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DATASETS, HOOKS, METRICS, MODELS, RUNNERS
 from torch import nn
+from yapf.yapflib import yapf_api
 
 import mmoptim_ext
 
 # MMEngine formats the config for each checkpoint, which would be most of a toy run's time.
-mmengine.config.config.FormatCode = lambda text, **_: (text, False)
+# Some versions import the formatter with their module, and some when they call it.
+mmengine.config.config.FormatCode = yapf_api.FormatCode = lambda text, **_: (text, False)
 _names = itertools.count()
 
 

@@ -33,6 +33,7 @@ class IterationData(DataPosition):
         self.stack = stack
         self.batches: Any = batches
         self._first: Pass | None = None
+        self._is_fresh = self.run.resume is None
         if isinstance(batches, EndlessBatches):
             self.passes = batches.passes
             stack.callback(self._close)
@@ -52,7 +53,9 @@ class IterationData(DataPosition):
         if not self._is_followed():
             return {}
         is_in_step = self.batches.given == self.run.progress.iteration
-        return self._state_of(is_in_step, first=self._first, pass_count=self.batches.pass_count)
+        # onedl-mmengine opens the first pass late, so a fresh run looks it up only now.
+        first = self.batches.first if self._is_fresh else self._first
+        return self._state_of(is_in_step, first=first, pass_count=self.batches.pass_count)
 
     def before_train_epoch(self) -> None:
         resume, runner = self.run.resume, self.runner
@@ -61,9 +64,7 @@ class IterationData(DataPosition):
                 "the loop's batches cannot be followed, so MMEngine reads them again, and random "
                 'draws in the data may differ'
             )
-        elif resume is None:
-            self._first = self.batches.first
-        else:
+        elif resume is not None:
             self._resume(resume, saved_position(resume, self.saved))
             self.batches.given = self.batches.to_skip = runner.iter
             run_iter = functools.partial(self._run_iter, runner.train_loop.run_iter)
