@@ -88,28 +88,6 @@ def test_under_the_stock_wrapper_lamb_is_refused_once_its_tensors_are_flat():
         wrapper.get_lr()
 
 
-class RowNormSGD(torch.optim.SGD):
-    def step(self):
-        for group in self.param_groups:
-            for param in group['params']:
-                param.grad = torch.nn.functional.normalize(param.grad, dim=-1)
-        super().step()
-
-
-def test_under_the_stock_wrapper_an_optimizer_is_judged_though_its_groups_are_empty():
-    """ZeRO-3 empties them between steps."""
-
-    def emptied(optimizer):
-        wrapper = build(None, 'MAR', optimizer, dict(type='DeepSpeedOptimWrapper'))
-        for group in wrapper.optimizer.param_groups:
-            group['params'] = []
-        return wrapper
-
-    assert emptied(dict(type='AdamW', lr=0.25)).get_lr()['lr'][0] == 0.25
-    with pytest.raises(ValueError, match='RowNormSGD needs whole tensors, but DeepSpeed'):
-        emptied(dict(type=RowNormSGD, lr=0.25)).get_lr()
-
-
 class DeepSpeedStrategy(strategies.DeepSpeedStrategy):
     """xtuner has such a namesake."""
 

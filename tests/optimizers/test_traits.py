@@ -93,3 +93,17 @@ def test_an_optimizer_that_makes_its_own_groups_is_refused_with_the_reason():
 
     with pytest.raises(ConfigError, match='OwnGroups takes tensors but not groups'):
         build(None, 'Grouped', dict(type=OwnGroups, lr=0.1))
+
+
+def test_under_the_stock_wrapper_an_optimizer_is_judged_though_its_groups_are_empty():
+    """DeepSpeed's ZeRO-3 empties them between steps."""
+
+    def emptied(optimizer):
+        wrapper = build(None, 'MAR', optimizer, dict(type='DeepSpeedOptimWrapper'))
+        for group in wrapper.optimizer.param_groups:
+            group['params'] = []
+        return wrapper
+
+    assert emptied(dict(type='AdamW', lr=0.25)).get_lr()['lr'][0] == 0.25
+    with pytest.raises(ValueError, match='Normalized needs whole tensors, but DeepSpeed'):
+        emptied(dict(type=Normalized, lr=0.25)).get_lr()
