@@ -12,7 +12,7 @@ from step.measure import race
 from step.models import MODELS
 
 from mmoptim_ext import FastEMAHook
-from mmoptim_ext.runtime.controller import Controller
+from mmoptim_ext.update.controller import Controller
 
 MOMENTUM = 2e-4
 

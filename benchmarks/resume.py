@@ -25,7 +25,7 @@ from mmengine.runner import Runner
 
 import mmoptim_ext
 from mmoptim_ext.checkpoints.version import read_run
-from mmoptim_ext.data.passes import Indices, Passes
+from mmoptim_ext.run.data.passes import Indices, Passes
 
 MAR = Path(__file__).resolve().parents[1] / 'configs/mar/mar_digits.py'
 LATE = 100_000

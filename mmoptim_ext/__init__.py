@@ -12,21 +12,24 @@ from .constructors.recipes import (
     YOLOOptimWrapperConstructor,
 )
 from .constructors.without_runner import param_groups
+from .ema.hook import FastEMAHook
 from .grouping.effects import Effect, Rule
 from .grouping.layers.maps import LayerMap
 from .hooks.annealing import LrWdAnnealingHook
-from .hooks.ema import FastEMAHook
 from .hooks.monitor import OptimMonitorHook
-from .hooks.resume import SafeResumeHook
 from .hooks.zero import ZeroCheckpointHook
+from .optimizers.autocast import AutocastOptimWrapper
 from .optimizers.lamb import FastLamb
 from .optimizers.muon import FastMuon
 from .optimizers.zero import ZeroShardedOptimizer
-from .runtime.autocast import AutocastOptimWrapper
-from .runtime.kernel import speed_up
+from .run.hook import SafeResumeHook
+from .run.part import RunPart
 from .schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from .strategies.deepspeed import SafeDeepSpeedStrategy
 from .strategies.fsdp import FSDP2Strategy, SafeFSDPStrategy
+from .update.controller import Controller
+from .update.kernel import speed_up
+from .update.part import Part
 from .version import __version__
 
 __all__ = [
@@ -34,6 +37,7 @@ __all__ = [
     'AutocastOptimWrapper',
     'CLIPOptimWrapperConstructor',
     'ConfigError',
+    'Controller',
     'DCNOptimWrapperConstructor',
     'Effect',
     'FSDP2Strategy',
@@ -46,7 +50,9 @@ __all__ = [
     'LrWdAnnealingHook',
     'MAROptimWrapperConstructor',
     'OptimMonitorHook',
+    'Part',
     'Rule',
+    'RunPart',
     'SafeDeepSpeedStrategy',
     'SafeFSDPStrategy',
     'SafeResumeHook',

@@ -13,7 +13,7 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 status=0
-"$python" -m pytest -v --color=no -k "$device" tests/{devices,kernels,optimizers,runtime} \
+"$python" -m pytest -v --color=no -k "$device" tests/{devices,kernels,optimizers,update} \
     >"$log" 2>&1 || status=$?
 [[ $status == 0 ]] || cat "$log"
 printf '### Tests on %s\n\n| file | passed | failed | skipped |\n| --- | --: | --: | --: |\n' "$device"

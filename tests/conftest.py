@@ -11,15 +11,15 @@ QUICK = (
     'tests/cli/test_configs.py',
     'tests/cli/test_unread_keys.py',
     'tests/constructors/',
-    'tests/explain/test_no_wrong_reassurance.py',
+    'tests/cli/explain/test_no_wrong_reassurance.py',
     'tests/grouping/',
     'tests/kernels/test_kernels.py',
     'tests/optimizers/test_lamb.py',
-    'tests/resume/test_state_by_name.py',
-    'tests/runtime/test_autocast.py',
-    'tests/runtime/test_closures.py',
-    'tests/runtime/test_controller.py',
-    'tests/runtime/test_freezing.py',
+    'tests/saved_state/test_state_by_name.py',
+    'tests/optimizers/test_autocast.py',
+    'tests/update/test_closures.py',
+    'tests/update/test_controller.py',
+    'tests/update/test_freezing.py',
 )
 
 

@@ -1,6 +1,6 @@
 """Stops real runs at random moments, and checks that they end as unbroken ones do.
 
-benchmarks/stops.py runs many trials, and tests/resume/test_signals.py a few.
+benchmarks/stops.py runs many trials, and tests/run/test_signals.py a few.
 """
 
 import collections

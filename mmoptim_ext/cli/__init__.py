@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from ..checkpoints.files import DiskFull
 from ..checks import ConfigError, printable
 from ..version import __version__
-from . import check_resume, explain, export, find_lr, inspect, test, train
+from . import export, inspect, test, train
+from .check_resume import command as check_resume
+from .explain import command as explain
+from .find_lr import command as find_lr
 from .imports import allowing_namesakes
 
 __all__ = ['main']

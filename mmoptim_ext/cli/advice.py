@@ -5,9 +5,9 @@ from mmengine.runner import Runner
 
 from ..checks import walk_nested
 from ..compat.schedulers import ParamScheduler
-from ..explain.scheduler_checks import scheduler_warnings
 from ..logs import warn
-from ..runtime.wrappers import has_epochs
+from ..update.wrappers import has_epochs
+from .explain.scheduler_checks import scheduler_warnings
 
 
 class SchedulerAdviceHook(Hook):

@@ -15,7 +15,7 @@ from ..checkpoints.averaged import live_weights
 from ..checkpoints.files import write_atomically
 from ..checkpoints.unpickling import load_checkpoint, peek
 from ..checks import ConfigError, printable, some, unknown
-from ..runtime.modes import holds_average
+from ..update.modes import holds_average
 from .output import writing
 
 # A mapped file counts as memory until it is closed, so we open the inputs again for each slice.

@@ -15,11 +15,11 @@ from mmengine.registry import RUNNERS, STRATEGIES
 
 from ..checks import ConfigError
 from ..hooks.ranges import RangesHook
-from ..hooks.resume import SafeResumeHook
 from ..hooks.zero import ZeroCheckpointHook
 from ..logs import warn
 from ..registry import class_name, full_name, lookup
 from ..run import patches
+from ..run.hook import SafeResumeHook
 from .advice import SchedulerAdviceHook
 from .config import add_config_arguments, load_config
 from .keys import unread_keys

@@ -16,7 +16,7 @@ from ..checkpoints.unpickling import DamagedCheckpoint, load_checkpoint, peek, v
 from ..checkpoints.version import has_optimizer, read_record, read_run
 from ..checks import ConfigError, some, walk_nested
 from ..run.report import settings_in
-from ..runtime.modes import holds_average
+from ..update.modes import holds_average
 
 
 @dataclass

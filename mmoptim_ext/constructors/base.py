@@ -11,6 +11,7 @@ from torch import nn
 
 from ..checks import ConfigError, nearest, number, read_numbers, some, unknown
 from ..compat.runners import calling_runner
+from ..ema.stock import warn_of_faults
 from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
@@ -18,21 +19,20 @@ from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
 from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn, missed_norms
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, modules_by_path, shard_groups, unwrap
-from ..hooks.stock_ema import warn_of_faults
 from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
 from ..optimizers.traits import StockEngine
 from ..registry import lookup, register
-from ..resume.by_name import StateByName
-from ..resume.group_values import GroupValues
-from ..runtime.clipping import Clipping
-from ..runtime.controller import Controller
-from ..runtime.engines import STOCK_WRAPPERS
-from ..runtime.freezing import Freezing
-from ..runtime.guard import Guard, guard_settings
-from ..runtime.kernel import speed_up
-from ..runtime.modes import Modes, has_modes
-from ..runtime.rounding import Rounding
+from ..saved_state.by_name import StateByName
+from ..saved_state.group_values import GroupValues
+from ..update.clipping import Clipping
+from ..update.controller import Controller
+from ..update.engines import STOCK_WRAPPERS
+from ..update.freezing import Freezing
+from ..update.guard import Guard, guard_settings
+from ..update.kernel import speed_up
+from ..update.modes import Modes, has_modes
+from ..update.rounding import Rounding
 
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)

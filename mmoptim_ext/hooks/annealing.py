@@ -11,10 +11,10 @@ from mmengine.runner import Runner
 from ..checks import ConfigError, number
 from ..logs import log
 from ..registry import register
-from ..runtime.controller import Controller
-from ..runtime.wrappers import has_epochs, named_wrappers
 from ..schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from ..schedulers.base import ClosedFormScheduler
+from ..update.controller import Controller
+from ..update.wrappers import has_epochs, named_wrappers
 from .ranges import log_ranges
 
 _SPAN_KEY = 'annealing_hook_iters'

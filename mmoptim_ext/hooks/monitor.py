@@ -16,9 +16,9 @@ from ..grouping.layers.names import layer_of
 from ..grouping.tensors import list_tensors
 from ..logs import log, warn
 from ..registry import register
-from ..runtime.controller import Controller
-from ..runtime.part import Part
-from ..runtime.wrappers import named_wrappers
+from ..update.controller import Controller
+from ..update.part import Part
+from ..update.wrappers import named_wrappers
 from .ranges import LogLines, log_ranges
 
 _Norms = dict[Tensor, tuple[float, float, float]]  # of each tensor's gradient, update and weights

@@ -8,7 +8,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.optim import BaseOptimWrapper
 from mmengine.runner import LogProcessor, Runner
 
-from ..runtime.wrappers import named_wrappers, real_groups
+from ..update.wrappers import named_wrappers, real_groups
 
 
 class LogLines:

@@ -9,7 +9,7 @@ from mmengine.runner import Runner
 from ..checkpoints.foresight import may_save_after_validation, saves_after
 from ..optimizers.zero import ZeroShardedOptimizer
 from ..registry import register
-from ..runtime.wrappers import named_wrappers
+from ..update.wrappers import named_wrappers
 
 
 @register(HOOKS)

@@ -14,7 +14,7 @@ from ..checks import flag, number
 from ..compat.wrappers import never_compiled
 from ..kernels.layouts import PLAIN_TYPES, snapshot
 from ..registry import register
-from ..runtime.closure import run_closure
+from ..update.closure import run_closure
 from . import lamb_update, shards
 from .base import Float32StateOptimizer, checked_adam_options
 from .lamb_update import SMALL_SCRATCH, Settings, Slot

@@ -19,7 +19,7 @@ from ..grouping.rules.pieces import MatrixPieces
 from ..kernels.fused_step import FusedStep, Group, unpool_counters
 from ..logs import log, warn
 from ..registry import register
-from ..runtime.closure import run_closure
+from ..update.closure import run_closure
 from . import shards
 from .base import Float32StateOptimizer, checked_adam_options
 from .newton_schulz import orthogonalize

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from ..checks import ConfigError
 from ..grouping.groups import params_of
 from ..logs import warn
-from ..runtime.engines import engine_of
-from ..runtime.modes import has_modes
-from ..runtime.part import Part
+from ..update.engines import engine_of
+from ..update.modes import has_modes
+from ..update.part import Part
 from .arguments import OptimizerSpec
 
 _SIDE = 256  # Adafactor and its kin treat smaller matrices element by element

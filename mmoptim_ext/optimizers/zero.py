@@ -17,10 +17,10 @@ from ..compat.fsdp import is_sharded
 from ..compat.wrappers import never_compiled
 from ..grouping.groups import params_of, settings_of
 from ..registry import register
-from ..runtime.closure import run_closure
-from ..runtime.controller import Controller
-from ..runtime.kernel import speed_up
-from ..runtime.modes import Modes, has_modes
+from ..update.closure import run_closure
+from ..update.controller import Controller
+from ..update.kernel import speed_up
+from ..update.modes import Modes, has_modes
 from .arguments import OptimizerSpec
 from .gathering import gather_on_first
 from .traits import couples_tensors

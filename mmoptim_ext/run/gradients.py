@@ -10,9 +10,9 @@ from ..compat.ddp import bucket_order, teach_bucket_order
 from ..compat.fsdp import is_sharded
 from ..compat.wrappers import set_inner_count
 from ..grouping.tensors import list_tensors
-from ..runtime.controller import Controller
-from ..runtime.engines import engine_of
-from ..runtime.guard import Guard
+from ..update.controller import Controller
+from ..update.engines import engine_of
+from ..update.guard import Guard
 from . import ranks
 from .handover import controllers
 from .part import RunPart

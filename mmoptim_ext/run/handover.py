@@ -9,13 +9,13 @@ from mmengine.utils import is_list_of
 
 from ..compat.runners import auto_scale_lr
 from ..compat.schedulers import ParamScheduler
-from ..data.seeking import batches_before
 from ..logs import warn
-from ..resume.group_values import GroupValues
-from ..resume.schedules import Replay, describe
-from ..runtime.controller import Controller
-from ..runtime.wrappers import has_epochs, named_wrappers, real_groups
-from .data_position import has_other_batches, samples_done, saved_position
+from ..saved_state.group_values import GroupValues
+from ..saved_state.schedules import Replay, describe
+from ..update.controller import Controller
+from ..update.wrappers import has_epochs, named_wrappers, real_groups
+from .data.part import has_other_batches, samples_done, saved_position
+from .data.seeking import batches_before
 from .part import RunPart
 from .run import Resume
 

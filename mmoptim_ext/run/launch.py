@@ -16,8 +16,8 @@ from ..checkpoints.version import has_optimizer, read_run
 from ..checks import ConfigError
 from ..compat import runners
 from ..compat.data import StockBatches, building_batches_with
-from ..data.endless import EndlessBatches
-from ..data.shield import shielding_workers
+from .data.endless import EndlessBatches
+from .data.shield import shielding_workers
 from .handover import Handover
 from .model_state import left_out
 from .report import config_changes

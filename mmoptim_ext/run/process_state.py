@@ -8,7 +8,7 @@ from mmengine.hooks import Hook
 from ..checkpoints import declared
 from ..checkpoints.foresight import checkpoint_hooks
 from ..compat.runners import acting_hook
-from ..data.random_state import capture, restore
+from .data.random_state import capture, restore
 from .handover import controllers
 from .part import RunPart
 

@@ -12,7 +12,7 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, R
 
 from ..checkpoints.version import has_optimizer, new_record, write_run
 from ..compat.runners import replaced
-from ..runtime.wrappers import has_epochs
+from ..update.wrappers import has_epochs
 from . import ranks
 from .part import RunPart
 from .progress import Progress

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from ..runtime.modes import Modes, has_modes
+from ..update.modes import Modes, has_modes
 from .handover import controllers
 from .part import RunPart
 

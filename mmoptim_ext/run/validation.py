@@ -8,9 +8,9 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch.utils.data import DataLoader
 
 from ..compat.runners import val_interval
-from ..data.passes import Pass, Passes
 from ..schedulers.replay import waits_for_validation
 from . import ranks
+from .data.passes import Pass, Passes
 from .handover import controllers
 from .part import RunPart
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..checks import ConfigError, count, flag, number
 from ..logs import warn
 from ..registry import register
-from ..runtime.wrappers import real_groups
+from ..update.wrappers import real_groups
 from .base import ClosedFormScheduler, Overwrite, unit_hint
 from .cool_down import ORIGIN, CoolDowns
 from .curves import progress_at, warmup_annealing

@@ -12,8 +12,8 @@ from ..checkpoints.version import FORMAT_VERSION, check_version
 from ..checks import ConfigError, count, flag, number, read_numbers, refuse_unknown, strings
 from ..compat.schedulers import ParamScheduler, show_progress
 from ..logs import log, warn
-from ..runtime.controller import Controller
-from ..runtime.wrappers import real_groups
+from ..update.controller import Controller
+from ..update.wrappers import real_groups
 from .curves import build_curve
 from .kinds import kind_of_state, mismatch
 from .windows import Overlaps, ends_after_one_epoch, resolve_overlaps

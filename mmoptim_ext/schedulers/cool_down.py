@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..logs import log
-from ..runtime.part import Part
+from ..update.part import Part
 
 #: Each group keeps, under this key, the step and the lr at which its cool-down started. There the
 #: record follows the tensors' names on a resume, and outlives `--new-schedule`.

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from ..checks import ConfigError
 from ..compat.schedulers import ParamScheduler
-from ..runtime.clock import Clock
-from ..runtime.part import Part
+from ..update.clock import Clock
+from ..update.part import Part
 
 
 class Overlaps(Part):

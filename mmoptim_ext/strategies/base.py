@@ -12,8 +12,8 @@ from ..checks import ConfigError, walk_nested
 from ..compat.strategies import DDPStrategy, SingleDeviceStrategy
 from ..logs import warn
 from ..registry import class_name
-from ..runtime.clipping import Clipping
-from ..runtime.controller import Controller
+from ..update.clipping import Clipping
+from ..update.controller import Controller
 
 
 class ShardingStrategy(DDPStrategy):

@@ -23,7 +23,7 @@ from ..grouping.tensors import leaf_of, list_tensors
 from ..optimizers.arguments import OptimizerSpec
 from ..optimizers.traits import require_elementwise
 from ..registry import lookup, register
-from ..runtime.controller import Controller
+from ..update.controller import Controller
 from .base import ShardingStrategy
 from .deepspeed_step import DeepSpeedEngineOptimWrapper, EngineStep
 

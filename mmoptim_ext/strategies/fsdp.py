@@ -23,11 +23,11 @@ from ..compat.runners import replaced
 from ..compat.strategies import FSDPStrategy
 from ..grouping.tensors import list_tensors, shard_groups
 from ..logs import warn
+from ..optimizers.autocast import read_dtype
 from ..optimizers.traits import require_elementwise
 from ..registry import register
-from ..runtime.autocast import read_dtype
-from ..runtime.controller import Controller
-from ..runtime.wrappers import named_wrappers
+from ..update.controller import Controller
+from ..update.wrappers import named_wrappers
 from .base import ShardingStrategy
 from .whole_state import FlatPiece, MeshPiece, WholeState
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from mmengine.dist import all_gather_object, get_comm_device, is_main_process
 from torch import Tensor
 
-from ..runtime.part import Part
+from ..update.part import Part
 
 
 class FlatPiece(NamedTuple):

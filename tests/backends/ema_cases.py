@@ -90,7 +90,7 @@ def gathers_for_a_save_in_a_plain_script(folder):
 
 def warns_of_the_stock_hook(folder, engine, words):
     hooks, unsaved = [dict(type='EMAHook')], dict(checkpoint=None)  # rank 0 alone would crash
-    with mock.patch('mmoptim_ext.hooks.stock_ema.warn') as warn, contextlib.suppress(Exception):
+    with mock.patch('mmoptim_ext.ema.stock.warn') as warn, contextlib.suppress(Exception):
         command('train', folder, engine, custom_hooks=hooks, default_hooks=unsaved)
     (call,) = warn.call_args_list
     assert words in call.args[0]

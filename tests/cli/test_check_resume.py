@@ -11,9 +11,10 @@ import torch
 from mmengine.structures import BaseDataElement, InstanceData
 from toy_runs import VALIDATION, by_iteration, loader, optim, write_config
 
-from mmoptim_ext.check_resume.record import summarize
-from mmoptim_ext.check_resume.verdict import differences, verdict
-from mmoptim_ext.cli import check_resume, main
+from mmoptim_ext.cli import main
+from mmoptim_ext.cli.check_resume import command as check_resume
+from mmoptim_ext.cli.check_resume.record import summarize
+from mmoptim_ext.cli.check_resume.verdict import differences, verdict
 
 IMPORTS = dict(imports=['mmoptim_ext', 'toy_runs', 'check_resume_parts'])
 LONG = dict(by_epoch=True, max_epochs=100)

@@ -16,8 +16,8 @@ from torch import nn
 from toy_runs import VALIDATION, ToyData, ToyNet, by_iteration, loader, optim, write_config
 
 from mmoptim_ext.cli import main
-from mmoptim_ext.find_lr.plot import draw
-from mmoptim_ext.find_lr.suggestion import Curve, has_diverged, suggest_lr
+from mmoptim_ext.cli.find_lr.plot import draw
+from mmoptim_ext.cli.find_lr.suggestion import Curve, has_diverged, suggest_lr
 
 INPUTS = ToyData().inputs.double().numpy()
 HESSIAN = 2 * INPUTS.T @ INPUTS / len(INPUTS)

@@ -8,7 +8,7 @@ from torch import nn
 from mmoptim_ext import GroupedOptimWrapperConstructor
 from mmoptim_ext.kernels import fused
 from mmoptim_ext.optimizers import lamb_update
-from mmoptim_ext.runtime.controller import Controller
+from mmoptim_ext.update.controller import Controller
 
 HAS_CPU_KERNELS = hasattr(torch, '_fused_adagrad_')
 DEVICES = [

@@ -12,8 +12,8 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from mmoptim_ext import GroupedOptimWrapperConstructor, speed_up
 from mmoptim_ext.kernels import fused, fused_step, layouts
-from mmoptim_ext.runtime import clipping
-from mmoptim_ext.runtime.controller import Controller
+from mmoptim_ext.update import clipping
+from mmoptim_ext.update.controller import Controller
 
 needs_kernels = pytest.mark.skipif(
     not hasattr(torch, '_fused_adagrad_'), reason='this torch has no fused CPU kernels'

@@ -25,8 +25,8 @@ from toy_runs import (
 
 from mmoptim_ext import ConfigError
 from mmoptim_ext.compat.strategies import DeepSpeedOptimWrapper
-from mmoptim_ext.runtime.controller import Controller
-from mmoptim_ext.runtime.modes import Modes
+from mmoptim_ext.update.controller import Controller
+from mmoptim_ext.update.modes import Modes
 
 AdamWScheduleFree = pytest.importorskip('schedulefree').AdamWScheduleFree
 OPTIMIZERS.register_module(module=AdamWScheduleFree, force=True)

@@ -8,7 +8,7 @@ from toy_runs import Messages, build
 from mmoptim_ext import ConfigError, FastLamb, FastMuon, ZeroShardedOptimizer
 from mmoptim_ext.compat.strategies import DeepSpeedOptimWrapper
 from mmoptim_ext.optimizers.traits import require_elementwise
-from mmoptim_ext.runtime.engines import engine_of
+from mmoptim_ext.update.engines import engine_of
 
 
 class MyLamb(FastLamb):

@@ -1,0 +1,137 @@
+"""`mmoptim check-resume`: trains with and without a stop, each time in a new process."""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from mmengine.dist import all_gather_object, init_dist, is_main_process
+from mmengine.runner import find_latest_checkpoint
+
+from ...checks import ConfigError, count, printable
+from ..config import add_config_arguments
+from ..imports import allowing_namesakes
+from ..output import reserving_stdout
+from ..runners import open_runner, require_training, resume_arguments, runner_config
+from .record import Finished, Record, RecordingHook
+from .verdict import differences, verdict
+
+#: A forked process would share its parent's hash seed, which a real resume does not.
+PROCESSES = multiprocessing.get_context('spawn')
+#: The arguments by which hooks, metrics and visualizers are told where to write.
+_OUTPUT_KEYS = 'out_dir', 'output_dir', 'save_dir', 'outfile_prefix'
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    # Half of 26 is a prime, so the stop falls inside an epoch and inside an accumulation window.
+    # It also follows the first change of what changes every 10 iterations, such as YOLOX's size.
+    add('--iters', metavar='N', type=int, default=26, help='iterations to compare (%(default)d)')
+    add('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'])
+    add('--trust-checkpoint', action='store_true', help='let checkpoints run code as they load')
+    add('--local-rank', '--local_rank', help=argparse.SUPPRESS)
+    parser.set_defaults(work_dir=None)
+
+
+def _isolate(part: Any, work_dir: Path) -> None:
+    """Keep a part of the config from writing into a run's folders, or to its online logs."""
+    if isinstance(part, dict):
+        part.update({key: str(work_dir / key) for key in _OUTPUT_KEYS if part.get(key)})
+        if part.get('out_dir'):
+            part.pop('backend_args', None)  # the new folder is a local one
+        part.pop('vis_backends', None)
+        part = list(part.values())
+    if isinstance(part, list | tuple):
+        for child in part:
+            _isolate(child, work_dir)
+
+
+def _train(
+    args: argparse.Namespace, port: int, work_dir: Path, stop: int = 0, resume: str | None = None
+) -> list[Record]:
+    """Train in this new process: from the checkpoint `resume`, or until a SIGTERM at `stop`."""
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE='False')
+    multiprocessing.set_start_method(None, force=True)  # as in a process that a shell has started
+    with allowing_namesakes():
+        cfg = runner_config(args)
+        for key in ('default_hooks', 'custom_hooks', 'visualizer', 'val_evaluator'):
+            _isolate(cfg.get(key), work_dir)
+        cfg.update(work_dir=str(work_dir), log_level='WARNING', resume=bool(resume))
+        cfg.load_from = resume or cfg.get('load_from')
+        randomness = cfg.get('randomness') or {}
+        cfg.randomness = {**randomness, 'seed': randomness.get('seed') or 0}
+        resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
+        resuming |= dict(save_on_signal=True, save_every_minutes=None)
+        resuming |= dict(auto_resume=False, branch_from=None)
+        recorder = RecordingHook(args.iters, stop)
+        endings = (Finished, SystemExit) if stop else (Finished,)
+        with open_runner(cfg, resuming) as runner, contextlib.suppress(*endings):
+            runner.register_hook(recorder)
+            runner.train()
+    return recorder.records
+
+
+def _train_anew(args: argparse.Namespace, label: str, work_dir: Path, **how: Any) -> list[Record]:
+    """Have each rank train in a new process, and return this rank's records."""
+    if is_main_process():
+        print(f'== Training {label}', flush=True)
+    # The new processes meet at a port of their own, as the launcher's store holds old addresses.
+    with socket.create_server(('127.0.0.1', 0)) as probe:
+        port = all_gather_object(probe.getsockname()[1])[0]
+    with ProcessPoolExecutor(1, PROCESSES) as pool:
+        return pool.submit(_train, args, port, work_dir, **how).result()
+
+
+def _check(args: argparse.Namespace, folder: Path) -> tuple[int, str]:
+    """Return the exit status and the answer."""
+    if not all(all_gather_object(folder.is_dir())):
+        raise ConfigError(f'Not all ranks see {folder}. Set TMPDIR to a folder that they share.')
+    unbroken = _train_anew(args, 'without a stop', folder / 'unbroken')
+    stop = max(len(unbroken) // 2, 1)
+    stopped = _train_anew(args, f'with a SIGTERM in iteration {stop}', folder / 'run', stop=stop)
+    checkpoint = find_latest_checkpoint(str(folder / 'run'))
+    if not checkpoint or len(stopped) >= len(unbroken):
+        raise ConfigError(f'The run was not stopped and saved before iteration {len(unbroken)}.')
+    resumed = _train_anew(args, 'on from the checkpoint', folder / 'run', resume=checkpoint)
+    found = differences(unbroken, stopped + resumed)
+    noise = [one for one in found if one.iteration <= len(stopped)]
+    if found:  # Kernels may first differ after the stop, which only a second unbroken run shows.
+        noise += differences(unbroken, _train_anew(args, 'without a stop again', folder / 'again'))
+    scope = f'The check saw only iterations 1 to {len(unbroken)}, with a stop after {len(stopped)}.'
+    return int(bool(found)), f'{verdict(found, noise)}\n{scope}'
+
+
+def _exit_with_children(number: int, frame: Any) -> None:
+    for child in multiprocessing.active_children():
+        child.kill()
+    sys.exit(128 + number)
+
+
+def run(args: argparse.Namespace) -> int:
+    count('--iters', args.iters, at_least=2)
+    with reserving_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        cfg = runner_config(args)
+        require_training(cfg)
+        if cfg.launcher == 'pytorch':
+            dist.init_process_group('gloo')
+        elif cfg.launcher != 'none':
+            init_dist(cfg.launcher, backend='gloo')
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, _exit_with_children))
+        own_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix='check_resume_'))
+        status, answer = _check(args, Path(all_gather_object(own_folder)[0]))
+    if is_main_process():
+        print(printable(answer, keep='\n'), flush=True)
+    if cfg.launcher != 'none':
+        dist.barrier()  # the launcher ends rank 0 as soon as another rank exits with 1
+        dist.destroy_process_group()
+    return status

@@ -1,0 +1,71 @@
+"""Says how far back a config's weight average reaches, and what is wrong with it."""
+
+import math
+from collections.abc import Mapping
+
+from mmengine.hooks import EMAHook
+from torch import nn
+
+from ...ema.average import Momentum
+from ...ema.hook import FastEMAHook
+from ...ema.stock import faults
+from ...registry import class_name
+from .explanation import Explanation
+from .timing import hooks_of, measure_duration
+
+_MOST_LEFT = 0.05  # of the first weights, in the average at the end of the run
+_LATE = 10**9  # a step by which every momentum has settled
+
+
+def _share_left(momentum: Momentum, moves: int) -> float:
+    """Return the share of the first weights in the average. Late moves are sampled in blocks."""
+    left, done = 1.0, 1
+    while done < moves:
+        block = min(done // 20 + 1, moves - done)
+        left *= (1 - momentum((done + block // 2) * momentum.interval)) ** block
+        done += block
+    return left
+
+
+def _describe(explanation: Explanation, hook: EMAHook, momentum: Momentum) -> None:
+    name, length = type(hook).__name__, explanation.iters_per_epoch
+    accumulation = min(member.accumulation for member in explanation.members)
+    batches_per_step = accumulation if isinstance(hook, FastEMAHook) else 1
+    duration, moves = measure_duration(explanation), None
+    if duration and (length or not (duration.epochs or hook.begin_epoch)):
+        begin = max(hook.begin_iter - 1, (hook.begin_epoch - 1) * duration.epoch_length, 0)
+        moves = math.ceil((duration.iterations - begin) / batches_per_step / momentum.interval)
+    last = momentum(max(_LATE if moves is None else moves - 1, 1) * momentum.interval)
+    if last * _LATE < 2:  # as in StochasticWeightAverage, whose momentum is 1 / step
+        explanation.notes.append(f'{name} averages over the whole run.')
+        return
+    batches = momentum.interval / last * batches_per_step
+    epochs = f', or {batches / length:,.1f} epochs' if length else ''
+    hint = '' if length else ' Pass --iters-per-epoch to see it in epochs.'
+    explanation.notes.append(
+        f"{name}'s average has a horizon of {batches / accumulation:,.0f} updates{epochs}.{hint}"
+    )
+    if moves is not None and (left := _share_left(momentum, moves)) > max(_MOST_LEFT, last):
+        explanation.warnings.append(
+            f"The run is too short for {name}'s horizon: at its end, the first weights still make "
+            f'up {left:.0%} of the average. Raise the momentum to {5 / max(moves, 10):.1g}.'
+        )
+
+
+def check_averages(explanation: Explanation, model: nn.Module) -> None:
+    """Add the notes and warnings on each averaging hook of the config."""
+    cfg = explanation.cfg
+    strategy = cfg.get('strategy') if isinstance(cfg.get('strategy'), Mapping) else {}
+    kind = class_name(strategy.get('type', ''))
+    sharded = 'FSDP' in kind or (strategy.get('zero_optimization') or {}).get('stage') == 3
+    ddp = kind == 'DDPStrategy' or (not kind and cfg.get('launcher', 'none') != 'none')
+    ddp &= class_name(cfg.get('runner_type', '')) == 'FlexibleRunner'
+    for arguments in hooks_of(cfg, EMAHook):
+        cls = arguments.pop('type')
+        hook = cls(**arguments)
+        explanation.warnings += faults(hook, model, sharded=sharded, flexible_ddp=ddp)
+        try:
+            _describe(explanation, hook, Momentum(hook.ema_cfg))
+        except Exception:  # the stock hook also takes an `ema_type` that has no momentum
+            if isinstance(hook, FastEMAHook):
+                raise

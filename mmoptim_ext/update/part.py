@@ -1,0 +1,85 @@
+"""What a part is, and the order in which parts act."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .controller import Controller
+
+#: At every event, parts are called in this order.
+ORDER = (
+    'kernel',  # update/kernel.py: the fused step
+    'names',  # saved_state/by_name.py: saved state follows tensor names
+    'values',  # saved_state/group_values.py: a resume uses the config's edited values
+    'overlaps',  # schedulers/windows.py: which schedule sets which group
+    'replay',  # saved_state/schedules.py: stock schedulers follow a changed config
+    'modes',  # update/modes.py: a schedule-free optimizer's train and eval modes
+    'rounding',  # update/rounding.py: warns of updates too small for half precision
+    'freezing',  # update/freezing.py: discards the gradients of held tensors
+    'monitor',  # hooks/monitor.py: norms by layer
+    '*',  # any part that is not listed, in the order of adding
+    'clipping',  # update/clipping.py: takes the norm
+    'guard',  # update/guard.py: skips a bad update
+)
+
+
+class Part:
+    """One behaviour around an update or a resume. Override the methods that you need.
+
+    Attributes:
+        name: Its place in `ORDER`, and its key in a checkpoint. By default the class's name.
+        controller: Set by `Controller.add`.
+    """
+
+    name: str
+    controller: 'Controller'
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get('name', cls.__name__)
+
+    def on_attach(self) -> None:
+        """The part has been added."""
+
+    def on_detach(self) -> None:
+        """The part has been removed."""
+
+    def on_start(self) -> None:
+        """The first iteration is next, or the first since a scheduler, group, load or new part."""
+
+    def on_new_group(self, group: dict[str, Any]) -> None:
+        """A script is about to add `group` to the optimizer."""
+
+    def before_backward(self, loss: Tensor) -> None:
+        """The wrapper is about to run the backward pass of `loss`."""
+
+    def before_update(self) -> None:
+        """The gradients are complete, and neither unscaled nor clipped yet."""
+
+    def before_step(self) -> None:
+        """The gradients are unscaled and clipped, and the optimizer is about to step."""
+
+    def after_closure(self) -> None:
+        """The optimizer has called the closure given to `step`, which made new gradients."""
+
+    def after_update(self) -> None:
+        """The update is over and counted, also if it was skipped. The gradients are still there."""
+
+    def prepare_save(self) -> None:
+        """A checkpoint is about to be written. Every rank is called, so it may gather shards."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain data, which is saved with the optimizer's state."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what `state_dict` returned, or nothing if the saved run lacked this part."""
+
+    def before_save(self, saved: dict[str, Any]) -> None:
+        """Edit the optimizer's own state on its way out."""
+
+    def before_load(self, saved: dict[str, Any]) -> None:
+        """Edit the optimizer's own state on its way in. Replace items, as they are the caller's."""
+
+    def after_load(self) -> None:
+        """The optimizer and the clock have their saved state."""
