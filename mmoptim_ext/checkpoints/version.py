@@ -6,7 +6,7 @@ from typing import Any
 from ..checks import ConfigError
 
 KEY = 'mmoptim_ext'
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def check_version(record: Mapping[str, Any]) -> None:
@@ -40,7 +40,7 @@ def has_optimizer(checkpoint: Mapping[str, Any]) -> bool:
 
 
 def _holders(checkpoint: Mapping[str, Any]) -> list[dict]:
-    """Return the places where format 3 may keep a run's record.
+    """Return the places where a checkpoint may keep a run's record.
 
     It lies in the optimizer's state (the first one's, if there are several), or else in the message
     hub's. A script that strips a checkpoint for publishing then takes it out too.
