@@ -41,3 +41,8 @@ set_up() {
 run_tests() {
     OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 "$1/bin/python" -m pytest -n "${WORKERS:-2}" "${@:2}"
 }
+
+# has_gpu PYTHON
+has_gpu() {
+    "$1" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+}

@@ -1,8 +1,21 @@
+"""A test process either hides the GPU, or runs nothing but the tests that are marked `cuda`.
+
+MMEngine chooses its device on import, and CUDA cannot be hidden once it has started. So the choice
+is made here for the whole process and its children: `GPU_TESTS=1 pytest` uses the GPU.
+"""
+
 import gc
+import os
 import uuid
 from unittest import mock
 
 import pytest
+
+if USES_GPU := os.environ.get('GPU_TESTS') == '1':
+    os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')  # for deterministic kernels
+else:
+    os.environ['CUDA_VISIBLE_DEVICES'] = ''
+
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.runner import Runner
 
@@ -35,10 +48,25 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if item.nodeid.startswith(QUICK):
         item.add_marker('quick')
+    values = item.callspec.params.values() if hasattr(item, 'callspec') else ()
+    if any(isinstance(value, str) and value == 'cuda' for value in values):
+        item.add_marker('cuda')
+
+
+def pytest_collection_modifyitems(config, items):
+    others = [item for item in items if bool(item.get_closest_marker('cuda')) != USES_GPU]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if bool(item.get_closest_marker('cuda')) == USES_GPU]
 
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that the tests have imported
+
+
+@pytest.fixture(params=['cpu', 'cuda'])
+def device(request):
+    """The name of the device. A Runner goes there by itself."""
+    return request.param
 
 
 @pytest.fixture(autouse=True)
