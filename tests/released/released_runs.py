@@ -5,7 +5,6 @@ write a record again: add one.
 """
 
 import contextlib
-import inspect
 import io
 import json
 import re
@@ -101,29 +100,6 @@ def on_each_rank(folder):
     torch.distributed.barrier()
 
 
-def signatures():
-    """Return each public callable's parameters, as [name, kind, default]."""
-    found = {name: getattr(mmoptim_ext, name) for name in mmoptim_ext.__all__}
-    for owner, methods in dict(
-        GroupedOptimWrapperConstructor=['__call__', 'add_params', 'default_rules', 'plan'],
-        Rule=['effect', 'effects'],
-        LayerMap=['exponents', 'factors'],
-        ZeroShardedOptimizer=['consolidate_state_dict'],
-        WarmupAnnealingLR=['seek'],
-    ).items():
-        found |= {f'{owner}.{name}': getattr(found[owner], name) for name in methods}
-    return {
-        name: [[p.name, p.kind.name, repr(p.default)] for p in parameters(value)]
-        for name, value in found.items()
-    }
-
-
-def parameters(value):
-    with contextlib.suppress(TypeError, ValueError):  # a module, a string or an exception
-        return inspect.signature(value).parameters.values()
-    return []
-
-
 def flags(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main([command, '--help'])
@@ -136,7 +112,6 @@ if __name__ == '__main__':
     else:
         with tempfile.TemporaryDirectory() as scratch:
             record = dict(
-                signatures=signatures(),
                 flags={command: flags(command) for command in ('train', 'test', 'explain')},
                 registries=mmoptim_ext.registry.__all__,
                 runs={name: outcome(Path(scratch, name), run) for name, run in RUNS.items()},

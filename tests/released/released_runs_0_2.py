@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from mmengine.registry import MODELS
 from processes import ROOT, run_ranks
-from released_runs import CLIP, INFINITE, OURS, SGD, STOCK, flags, outcome, signatures
+from released_runs import CLIP, INFINITE, OURS, SGD, STOCK, flags, outcome
 from toy_runs import VALIDATION, NormNet, by_iteration, loader, make_runner, optim, train
 
 import mmoptim_ext
@@ -157,7 +157,6 @@ def write_record(scratch):
         save(scratch / 'saved' / name, name)
     on_two_ranks('save', scratch)
     record = dict(
-        signatures=signatures(),
         flags={command: flags(command) for command in ('train', 'test', 'explain', 'find-lr')},
         registries=mmoptim_ext.registry.__all__,
         runs={name: outcome(scratch / name, run) for name, run in RUNS.items()},

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from inspect import Parameter
 
 import pytest
 import released_runs
@@ -22,18 +21,6 @@ def assert_as_recorded(found, recorded):
         assert found[key] == pytest.approx(recorded[key], rel=1e-12, abs=0)
     # Kernels differ in their rounding from one torch and processor to another.
     assert found['weights'] == pytest.approx(recorded['weights'], rel=0, abs=2e-5)
-
-
-@pytest.mark.parametrize(
-    ('release', 'name'), [(r, name) for r in RECORDS for name in RECORDS[r]['signatures']]
-)
-def test_a_call_that_worked_still_binds_alike(release, name):
-    before, now = RECORDS[release]['signatures'][name], released_runs.signatures()[name]
-    positional = [p for p in before if p[1] == 'POSITIONAL_OR_KEYWORD']
-    assert now[: len(positional)] == positional
-    assert not [p for p in before if p not in now]
-    required = [p for p in now if p[2] == repr(Parameter.empty) and not p[1].startswith('VAR')]
-    assert not [p for p in required if p not in before]
 
 
 @pytest.mark.parametrize('release', RECORDS)

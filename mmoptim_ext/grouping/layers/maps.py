@@ -46,9 +46,6 @@ class LayerMap:
         """Return the lr factors by name. Override this if they are not powers of `rate`."""
         return {name: rate**exponent for name, exponent in self.exponents(tower).items()}
 
-    def __call__(self, tower: Tower, rate: float) -> Mapping[str, float]:
-        return self.factors(tower, rate)
-
 
 def _from_ids(
     structure: Structure, layers: int, layer_id: Callable[[Place], int]
