@@ -16,7 +16,7 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoints.averaged import live_weights
-from ..checkpoints.foresight import may_save_after_validation, saves_after
+from ..checkpoints.foresight import may_save
 from ..checks import ConfigError, count, flag, number, some
 from ..compat.fsdp import is_sharded
 from ..grouping.groups import params_of
@@ -135,11 +135,11 @@ class FastEMAHook(EMAHook):
             self.ema_model.steps += has_begun
         for part in self._parts:
             part.has_stepped = False
-        if saves_after(runner, epoch=False):
+        if may_save(runner, 'after_train_iter'):
             self.ema_model.gather()
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if saves_after(runner, epoch=True):
+        if may_save(runner, 'after_train_epoch'):
             self.ema_model.gather()
 
     def after_train(self, runner: Runner) -> None:
@@ -170,7 +170,7 @@ class FastEMAHook(EMAHook):
         self.ema_model.hide(runner.model)
         if metrics is not None:  # else a signal has broken the validation off
             self._evaluate_origin(runner, runner.val_loop, 'val')
-            if may_save_after_validation(runner):
+            if may_save(runner, 'after_val_epoch'):
                 self.ema_model.gather()
 
     def after_test_epoch(self, runner: Runner, metrics: dict | None = None) -> None:

@@ -6,7 +6,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from ..checkpoints.foresight import may_save_after_validation, saves_after
+from ..checkpoints.foresight import may_save
 from ..optimizers.zero import ZeroShardedOptimizer
 from ..registry import register
 from ..update.wrappers import named_wrappers
@@ -19,19 +19,17 @@ class ZeroCheckpointHook(Hook):
     priority = 'VERY_HIGH'
 
     def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
-        if saves_after(runner, epoch=False):
-            self._consolidate(runner)
+        _consolidate(runner, 'after_train_iter')
 
     def after_train_epoch(self, runner: Runner) -> None:
-        if saves_after(runner, epoch=True):
-            self._consolidate(runner)
+        _consolidate(runner, 'after_train_epoch')
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        if may_save_after_validation(runner):
-            self._consolidate(runner)
+        _consolidate(runner, 'after_val_epoch')
 
-    @staticmethod
-    def _consolidate(runner: Runner) -> None:
+
+def _consolidate(runner: Runner, event: str) -> None:
+    if may_save(runner, event):
         for wrapper in named_wrappers(runner.optim_wrapper).values():
             if isinstance(getattr(wrapper, 'optimizer', None), ZeroShardedOptimizer):
                 wrapper.optimizer.consolidate_state_dict()

@@ -63,7 +63,6 @@ class Run:
     Attributes:
         resume: None unless this run resumes, and None again from its first iteration on.
         repeats_epoch_start: The run resumes in mid-epoch, so hooks see that epoch start twice.
-        is_restored: `before_train` is over, so the parts have put their saved state back.
         has_own_state: The checkpoint has a state for each of this run's ranks.
     """
 
@@ -75,7 +74,6 @@ class Run:
         self.progress = Progress(
             runner.iter, runner.epoch, self.repeats_epoch_start, record.get('validated', False)
         )
-        self.is_restored = False
         rank, world_size = get_dist_info()
         states = record.get('ranks', [])
         self.has_own_state = len(states) == world_size and None not in states
@@ -148,7 +146,7 @@ class Run:
                 checkpoint['meta']['epoch'] = progress.epoch
         record = new_record({}, mid_epoch=progress.is_mid_epoch, validated=progress.is_validated)
         if has_optimizer(checkpoint):
-            if self.resume and not self.is_restored:  # a hook saves in `before_train`
+            if self.resume and 'before_train' in progress.events:  # no part has restored yet
                 record['ranks'] = self.resume.record.get('ranks', [])
             else:
                 record['ranks'] = self._gathered or [self._state()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import shutil
@@ -18,9 +19,9 @@ from mmengine.runner import Runner, save_checkpoint
 from torch.nn.parameter import is_lazy
 
 from ..checkpoints.files import EXTRA_TEMPLATE, step_of, write_atomically
-from ..checkpoints.foresight import checkpoint_hooks, may_save_after_validation, saves_after
+from ..checkpoints.foresight import SAVING_EVENTS, checkpoint_hooks, may_save
 from ..compat.fsdp import local_share
-from ..compat.runners import acting_hook, replaced, replaced_function, saves_on_all_ranks
+from ..compat.runners import replaced, replaced_function, saves_on_all_ranks
 from ..logs import warn
 from . import ranks
 from .handover import controllers
@@ -28,11 +29,6 @@ from .identity import Identity
 from .part import RunPart
 
 _NONFINITE = 'nonfinite.pth'
-_MAY_SAVE: dict[str, Callable[[Runner], bool]] = dict(
-    after_train_iter=functools.partial(saves_after, epoch=False),
-    after_train_epoch=functools.partial(saves_after, epoch=True),
-    after_val_epoch=may_save_after_validation,
-)
 
 
 def magnitudes(runner: Runner) -> list[float]:
@@ -86,11 +82,11 @@ class Saving(RunPart):
         self._is_prepared = self._is_regular = False
         save = functools.partial(self._save, runner.save_checkpoint)
         stack.enter_context(replaced(runner, 'save_checkpoint', save))
-        for hook in self.hooks:
-            if type(hook) is not CheckpointHook and runner.world_size > 1:
-                for event, may_save in _MAY_SAVE.items():
-                    method = functools.partial(self._prepare_before, may_save, getattr(hook, event))
-                    stack.enter_context(replaced(hook, event, method))
+        self._is_on_all_ranks = runner.world_size == 1 or saves_on_all_ranks(runner)
+        if runner.world_size > 1:
+            for hook, event in itertools.product(self.hooks, SAVING_EVENTS):
+                method = functools.partial(self._in_event, hook, event, getattr(hook, event))
+                stack.enter_context(replaced(hook, event, method))
 
     def before_train(self) -> None:
         for hook in self.hooks:
@@ -121,11 +117,15 @@ class Saving(RunPart):
                 stack.enter_context(replaced(self, '_is_prepared', True))
             yield
 
-    def _prepare_before(
-        self, may_save: Callable, method: Callable, runner: Runner, **kwargs: Any
+    def _in_event(
+        self, hook: CheckpointHook, event: str, method: Callable, runner: Runner, **kwargs: Any
     ) -> None:
-        """A subclass of CheckpointHook may save on rank 0 alone, so all ranks prepare before it."""
-        with self._prepared() if may_save(runner) else contextlib.nullcontext():
+        """CheckpointHook saves on all ranks. A subclass may not, so all ranks prepare before it."""
+        with contextlib.ExitStack() as stack:
+            if type(hook) is CheckpointHook:
+                stack.enter_context(replaced(self, '_is_on_all_ranks', True))
+            elif may_save(runner, event):
+                stack.enter_context(self._prepared())
             method(runner, **kwargs)
 
     def _save(self, save: Callable, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
@@ -138,11 +138,7 @@ class Saving(RunPart):
         is_extra = filename == EXTRA_TEMPLATE.format(step_of(Path(filename)))
         self._is_regular = is_finite and (is_extra or any(h.last_ckpt == path for h in self.hooks))
         # A user's own hook may save on rank 0 alone. Then only that rank's state is saved.
-        is_on_all_ranks = (
-            type(acting_hook()) is CheckpointHook
-            or self.runner.world_size == 1
-            or saves_on_all_ranks(self.runner)
-        )
+        is_on_all_ranks = self._is_on_all_ranks
         prepared = self._prepared(with_optimizer) if is_on_all_ranks else contextlib.nullcontext()
         with prepared, replaced_function('save_checkpoint', self._write):
             save(out_dir, filename if is_finite else _NONFINITE, *args, **kwargs)

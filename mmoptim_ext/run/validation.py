@@ -113,7 +113,6 @@ class MissedValidation(RunPart):
 
     def before_train(self) -> None:
         runner, resume = self.runner, self.run.resume
-        self.run.is_restored = True
         if resume is None or not self._is_due():
             return
         schedulers = (s for c in controllers(runner).values() for s in c.schedulers())
