@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from ..checkpoints.averaged import live_weights
 from ..checkpoints.files import write_atomically
 from ..checkpoints.unpickling import load_checkpoint, peek
 from ..checks import ConfigError, printable, some, unknown
+from ..ema.checkpoint import live_weights
 from ..update.modes import holds_average
 from .output import writing
 

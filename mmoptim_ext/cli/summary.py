@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from mmengine.logging import HistoryBuffer
 
-from ..checkpoints.averaged import live_weights
 from ..checkpoints.unpickling import DamagedCheckpoint, load_checkpoint, peek, verify
 from ..checkpoints.version import has_optimizer, read_record, read_run
 from ..checks import ConfigError, some, walk_nested
+from ..ema.checkpoint import live_weights
 from ..run.report import settings_in
 from ..update.modes import holds_average
 

@@ -10,7 +10,7 @@ from mmengine.hooks import EMAHook, Hook
 from mmengine.registry import HOOKS, DefaultScope
 
 from ..checks import ConfigError
-from ..ema.hook import live_weights
+from ..ema.checkpoint import live_weights
 from ..registry import lookup
 from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config
 

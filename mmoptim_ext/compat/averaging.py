@@ -1,14 +1,25 @@
 """What the weight average needs of torch's private names. Read in torch 2.1 and 2.13."""
 
 import sys
+from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 
-def lerp_all(averages: list[Tensor], tensors: list[Tensor], weight: float) -> None:
-    if averages:
-        torch._foreach_lerp_(averages, tensors, weight)
+def spectral_norms(module: nn.Module) -> Iterator[tuple[Tensor, int, nn.Module, str]]:
+    """Yield the weight and `dim` of each, with the module and the name of its `u` and `v`.
+
+    The name lacks that last letter. torch has an older and a newer implementation.
+    """
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):
+            yield getattr(module, f'{hook.name}_orig'), hook.dim, module, f'{hook.name}_'
+    first = module[0] if isinstance(module, ParametrizationList) else None
+    if isinstance(first, _SpectralNorm) and hasattr(first, '_u'):  # a vector needs no `u`
+        yield module.original, first.dim, first, '_'
 
 
 def saved_buffers(module: nn.Module) -> list[str]:

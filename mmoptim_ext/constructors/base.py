@@ -10,8 +10,6 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
 from ..checks import ConfigError, nearest, number, read_numbers, some, unknown
-from ..compat.runners import calling_runner
-from ..ema.stock import warn_of_faults
 from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
@@ -237,7 +235,6 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             controller.add(StockEngine(self.optimizer_cfg))
         # Last, so that a mistake in the config leaves the model as it was.
         controller.add(Freezing(whole, plan))
-        warn_of_faults(calling_runner(), whole)
         if is_main_process():
             for message in plan.warnings:
                 warn(message)

@@ -1,50 +1,22 @@
-"""The average of a model's weights over its updates. hook.py drives it."""
+"""The EMA of a model's tensors, and swapping it into the model. hook.py drives it."""
 
-from collections.abc import Container, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from mmengine.dist import is_main_process
-from mmengine.registry import MODELS
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
-from ..checks import ConfigError
-from ..compat.averaging import lerp_all, reshard, saved_buffers
+from ..compat.averaging import reshard, saved_buffers, spectral_norms
 from ..compat.fsdp import local_share
 from ..grouping.tensors import join, leaf_of, list_tensors, unwrap, walk
-from ..registry import lookup
 from ..update.part import Part
 
 _HALVES = torch.float16, torch.bfloat16
-
-
-class Momentum:
-    """Reads the momentum off an `ema_type` by letting it average a model of two numbers."""
-
-    def __init__(self, ema_cfg: Mapping[str, Any]) -> None:
-        cls = lookup(MODELS, ema_cfg['type'])
-        self.name = cls.__name__
-        self.model = nn.ParameterList([torch.tensor([1.0, 5.0], dtype=torch.float64)])
-        arguments = {key: ema_cfg[key] for key in ema_cfg if key not in ('type', 'device')}
-        try:
-            self.averaged = cls(model=self.model, **arguments)
-        except (AssertionError, TypeError) as error:
-            raise ConfigError(f'Cannot build the average {self.name}: {error}') from error
-        self.start = torch.tensor([0.0, 2.0], dtype=torch.float64)
-        self.interval = self.averaged.interval
-        self(self.interval)  # a type that does not fit is refused before training
-
-    def __call__(self, step: int) -> float:
-        """Return how far the average moves to the weights: 1 at step 0, and 0 between intervals."""
-        average = self.averaged.module[0]
-        average.copy_(self.start)
-        self.averaged.steps.fill_(step)
-        self.averaged.update_parameters(self.model)
-        momentum, from_two_to_five = average.tolist()
-        if abs(from_two_to_five - (2 + 3 * momentum)) > 1e-9:
-            raise ConfigError(f'{self.name} is not a weighted mean of two tensors. Use EMAHook.')
-        return momentum
+_POWER_ITERATIONS = 100
 
 
 @dataclass(eq=False)
@@ -55,12 +27,16 @@ class Shadow:
         source: A weight, or the module of a buffer, since a module may replace its buffers.
         piece: From strategies/whole_state.py, if the average is split over the ranks.
         average: None until the tensor first trains. Until then the tensor is its own average.
+        spectral: Under spectral norm, its `dim` and the shadows of the vectors `u` and `v`.
+        may_merge: Its module has a `train` of its own, which may edit it, as loralib's layers do.
     """
 
     names: list[str]
     source: Any
     piece: Any = None
     average: Any = None
+    spectral: tuple[int, 'Shadow', 'Shadow'] | None = None
+    may_merge: bool = False
 
     @property
     def is_buffer(self) -> bool:
@@ -105,13 +81,20 @@ class WeightAverage(nn.Module):
 
     def bind(self, model: nn.Module, pieces: Mapping[Tensor, Any]) -> None:
         reshard(model)
-        self.shadows = [Shadow(t.names, t.param, pieces.get(t.param)) for t in list_tensors(model)]
-        buffers: dict[tuple, Shadow] = {}
+        weights, buffers = {}, dict[tuple, Shadow]()
+        for t in list_tensors(model):
+            may_merge = type(t.module).train is not nn.Module.train
+            weights[t.param] = Shadow(t.names, t.param, pieces.get(t.param), may_merge=may_merge)
         for path, (*_, module) in walk(unwrap(model)):
             for name in saved_buffers(module):
                 shadow = buffers.setdefault((module, name), Shadow([], module))
                 shadow.names.append(join(path, name))
-        self.shadows += buffers.values()
+        for module in model.modules():
+            for weight, dim, owner, stem in spectral_norms(module):
+                if weight in weights:
+                    u, v = (buffers[owner, stem + letter] for letter in 'uv')
+                    weights[weight].spectral = dim, u, v
+        self.shadows = [*buffers.values(), *weights.values()]  # `values` needs this order
         self.forget()
 
     def forget(self) -> None:
@@ -138,16 +121,6 @@ class WeightAverage(nn.Module):
         self._waiting = [
             shadow for shadow in untracked if self.update_buffers or not shadow.is_buffer
         ]
-        own = [shadow for shadow in self.tracked if shadow.is_averaged_here]
-        self._others = [shadow for shadow in own if not _fits_one_kernel(shadow)]
-        if self.update_buffers:  # MMEngine then moves a tied tensor once for each of its names
-            self._others += [shadow for shadow in own for _ in shadow.names[1:]]
-        # The kernel's arguments are listed once. Only buffers and shards are read at each update.
-        alike = [shadow for shadow in own if _fits_one_kernel(shadow)]
-        plain = [shadow for shadow in alike if type(shadow.source) is nn.Parameter]
-        self._changing = [shadow for shadow in alike if type(shadow.source) is not nn.Parameter]
-        self._weights = [shadow.source for shadow in plain]
-        self._averages = [shadow.average for shadow in plain + self._changing]
 
     def track_what_trains(self, optimized: Container[Tensor]) -> None:
         """Call this before each update: a model may release a frozen tensor at any time."""
@@ -163,30 +136,50 @@ class WeightAverage(nn.Module):
     def move(self, momentum: float) -> None:
         """Move each average that part of the way to its tensor."""
         self.gathered = None
-        if momentum == 1:  # as in MMEngine, this is the only time that integers follow
-            for shadow in self.tracked:
-                if shadow.is_averaged_here:
-                    shadow.average.copy_(shadow.local())
-        elif momentum:
-            tensors = self._weights + [shadow.local() for shadow in self._changing]
-            lerp_all(self._averages, tensors, momentum)
-            for shadow in self._others:
-                if shadow.average.is_floating_point() or shadow.average.is_complex():
-                    shadow.average.lerp_(shadow.local().to(shadow.average), momentum)
+        own = [shadow for shadow in self.tracked if shadow.is_averaged_here]
+        _lerp([(shadow.average, shadow.local()) for shadow in own], momentum)
+        if self.update_buffers:  # MMEngine then moves a tied tensor once for each of its names
+            for shadow in own:
+                for _ in shadow.names[1:]:
+                    _lerp([(shadow.average, shadow.local())], momentum)
 
-    def show(self, model: nn.Module, wholes: Iterable[tuple[Shadow, Tensor]]) -> None:
-        """Put other values into the model, until `hide`. Every rank must call both."""
-        reshard(model)
-        for shadow, whole in wholes:
-            if shadow not in self.set_aside:
-                self.set_aside[shadow] = shadow.local().to('cpu', copy=True)
-            shadow.local().copy_(shadow.share(whole))
+    def live(self, shadow: Shadow) -> Tensor:
+        return self.set_aside.get(shadow, shadow.local())
 
-    def hide(self, model: nn.Module) -> None:
+    def values(self, whole: Callable[[Shadow], Tensor]) -> Iterator[tuple[Shadow, Tensor]]:
+        """Yield the tensors of the averaged model. A later value replaces an earlier one."""
+        for shadow in self.tracked:
+            value = whole(shadow)
+            if shadow.is_buffer:  # infinite entries, as in a mask, have no average
+                value = value.where(value.isfinite(), self.live(shadow).to(value))
+            yield shadow, value
+            if shadow.spectral:  # neither the live vectors nor their average fit this weight
+                dim, u, v = shadow.spectral
+                yield from zip((u, v), _singular_vectors(value, dim, self.live(u)))
+
+    def swap_in(self, model: nn.Module, wholes: Iterable[tuple[Shadow, Tensor]]) -> None:
+        """Put other values into the model, until `swap_out`. Every rank must call both."""
         reshard(model)
-        while self.set_aside:
-            shadow, value = self.set_aside.popitem()
-            shadow.local().copy_(value)
+        with _training(model):
+            for shadow in self.shadows:
+                if shadow.may_merge:  # merging and unmerging would leave rounding errors
+                    self._keep(shadow)
+            for shadow, whole in wholes:
+                self._keep(shadow)
+                shadow.local().copy_(shadow.share(whole))
+
+    def _keep(self, shadow: Shadow) -> None:
+        if shadow not in self.set_aside:
+            self.set_aside[shadow] = shadow.local().to('cpu', copy=True)
+
+    def swap_out(self, model: nn.Module) -> None:
+        if not self.set_aside:
+            return
+        reshard(model)
+        with _training(model):
+            while self.set_aside:
+                shadow, value = self.set_aside.popitem()
+                shadow.local().copy_(value)
 
     def gather(self) -> None:
         """Bring the split averages to rank 0, one at a time. Every rank must call this."""
@@ -195,14 +188,37 @@ class WeightAverage(nn.Module):
             self.gathered = {shadow: whole.cpu() for shadow, whole in wholes if is_main_process()}
 
 
-def _fits_one_kernel(shadow: Shadow) -> bool:
-    tensor, average = shadow.local(), shadow.average
-    is_alike = tensor.dtype == average.dtype and tensor.device == average.device
-    return is_alike and tensor.is_floating_point()
+def _lerp(pairs: list[tuple[Tensor, Tensor]], momentum: float) -> None:
+    """All the arithmetic of a move. No average appears twice in `pairs`."""
+    for average, tensor in pairs:
+        if momentum == 1:  # as in MMEngine, this is the only time that integers follow
+            average.copy_(tensor)
+        elif momentum and (average.is_floating_point() or average.is_complex()):
+            average.lerp_(tensor.to(average), momentum)
+
+
+def _singular_vectors(weight: Tensor, dim: int, u: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first left and right one, by power iteration from `u`."""
+    matrix, u = weight.movedim(dim, 0).flatten(1), u.to(weight)
+    for _ in range(_POWER_ITERATIONS):
+        v = normalize(matrix.H @ u, dim=0)
+        u = normalize(matrix @ v, dim=0)
+    return u, v
+
+
+@contextlib.contextmanager
+def _training(model: nn.Module) -> Iterator[None]:
+    """In `train()` a model drops what it has cached or merged for eval mode from its weights."""
+    modes = {module: module.training for module in model.modules()}
+    model.train()
+    yield
+    model.train(modes[model])
+    for module, mode in modes.items():
+        module.training = mode
 
 
 class Averaging(Part):
-    """Tells the average of one optimizer's updates and saves.
+    """Notifies the EMA when an optimizer steps or saves.
 
     Attributes:
         has_stepped: An update was really made. The hook resets this when it moves the average.

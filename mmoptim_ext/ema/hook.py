@@ -15,19 +15,21 @@ from torch import Tensor
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 from torch.nn.parallel import DistributedDataParallel
 
-from ..checkpoints.averaged import live_weights
 from ..checkpoints.foresight import may_save
 from ..checks import ConfigError, count, flag, number, some
 from ..compat.fsdp import is_sharded
 from ..grouping.groups import params_of
-from ..logs import warn
+from ..logs import log, warn
 from ..optimizers.zero import ZeroShardedOptimizer
 from ..registry import register
 from ..strategies.whole_state import OwnedPiece, WholeState
 from ..update.controller import Controller
 from ..update.engines import engine_of
 from ..update.wrappers import named_wrappers
-from .average import Averaging, Momentum, Shadow, WeightAverage
+from .average import Averaging, Shadow, WeightAverage
+from .checkpoint import live_weights
+from .momentum import Momentum
+from .stock import ema_hooks, keep_begun, refuse_several
 
 _CHECKS: dict[str, Callable] = dict(
     momentum=number, interval=functools.partial(count, at_least=1), update_buffers=flag
@@ -61,6 +63,8 @@ class FastEMAHook(EMAHook):
         begin_epoch: Or until this epoch.
         evaluate_on_ema: Validate and test the average.
         evaluate_on_origin: Also evaluate the live weights, and log the scores as `*_origin`.
+        debias: Give the first weights no more than their own step's share, as Adam does for its
+            moments. None: if they would be over 5% of the average at the end of the run.
         **kwargs: For `ema_type`: `momentum`, `interval`, `update_buffers`, `device` and its own.
     """
 
@@ -72,6 +76,7 @@ class FastEMAHook(EMAHook):
         begin_epoch: int = 0,
         evaluate_on_ema: bool = True,
         evaluate_on_origin: bool = False,
+        debias: bool | None = None,
         **kwargs: Any,
     ) -> None:
         begin = count('begin_iter', begin_iter), count('begin_epoch', begin_epoch)
@@ -82,12 +87,14 @@ class FastEMAHook(EMAHook):
         super().__init__(ema_type, flag('strict_load', strict_load), *begin, **kwargs)
         self.evaluate_on_ema = flag('evaluate_on_ema', evaluate_on_ema)
         self.evaluate_on_origin = flag('evaluate_on_origin', evaluate_on_origin)
+        self.debias = None if debias is None else flag('debias', debias)
+        self._bias = 0.0  # the share that debiasing takes from the first weights
         self.ema_model = WeightAverage(kwargs.get('device'), kwargs.get('update_buffers', False))
         self._parts: list[Averaging] = []
         self._loaded: dict[str, Any] = {}  # both sets of weights of a file, until training starts
 
     def before_run(self, runner: Runner) -> None:
-        self.momentum = Momentum(self.ema_cfg)
+        refuse_several(ema_hooks(runner))
 
     def _bind(self, runner: Runner, pieces: Mapping[Tensor, Any]) -> None:
         if self.ema_model.shadows:
@@ -117,7 +124,7 @@ class FastEMAHook(EMAHook):
     # Training
 
     def before_train(self, runner: Runner) -> None:
-        super().before_train(runner)
+        self.momentum = Momentum(self.ema_cfg)  # only now can an `ema_type` learn `max_iters`
         controllers = [Controller.of(w) for w in named_wrappers(runner.optim_wrapper).values()]
         pieces = {p: piece for c in controllers for p, piece in _pieces(runner, c).items()}
         self._parts = [controller.add(Averaging(self.ema_model)) for controller in controllers]
@@ -127,12 +134,31 @@ class FastEMAHook(EMAHook):
             self._resume(runner, loaded)
         elif runner.iter and not self.ema_model.steps:
             warn('The checkpoint has no average, so FastEMAHook starts one from its weights.')
+        keep_begun(self)
+        super().before_train(runner)
+
+    def _is_debiased(self, runner: Runner) -> bool:
+        if self.debias is not None:
+            return self.debias
+        accumulation = min(part.controller.clock.accumulation for part in self._parts)
+        if left := self.momentum.excess(1 + (runner.max_iters - runner.iter - 1) / accumulation):
+            log(f'FastEMAHook debiases, or the first weights would end as {left:.0%} of the EMA.')
+        return bool(left)
+
+    def _move(self, runner: Runner) -> None:
+        average, has_begun, momentum = self.ema_model, self._ema_started(runner), 1.0
+        if has_begun and average.steps:
+            momentum = self.momentum(average.steps)
+            self._bias *= 1 - momentum
+            momentum = momentum and momentum / (1 - self._bias)
+        elif has_begun:
+            self._bias = 1 - self.momentum.first if self._is_debiased(runner) else 0.0
+        average.move(momentum)
+        average.steps += has_begun
 
     def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:
         if any(part.has_stepped for part in self._parts):
-            has_begun = self._ema_started(runner)
-            self.ema_model.move(self.momentum(self.ema_model.steps) if has_begun else 1)
-            self.ema_model.steps += has_begun
+            self._move(runner)
         for part in self._parts:
             part.has_stepped = False
         if may_save(runner, 'after_train_iter'):
@@ -147,45 +173,41 @@ class FastEMAHook(EMAHook):
 
     # Validation and testing
 
-    def _show(self, runner: Runner, averaged: bool) -> None:
+    def _swap_in(self, runner: Runner, averaged: bool) -> None:
         """Outside training, a loaded model holds the average. In training it holds the others."""
         average = self.ema_model
-        if averaged:
-            average.show(
-                runner.model, ((shadow, shadow.whole_average()) for shadow in average.tracked)
-            )
-        elif self._loaded:
+        if averaged and average.tracked:
+            average.swap_in(runner.model, average.values(Shadow.whole_average))
+        elif self._loaded and not averaged:
             self._bind(runner, {})
             live = self._loaded['live']
-            average.show(
-                runner.model, ((shadow, live[key]) for key, shadow in self._find(runner, live))
-            )
+            average.swap_in(runner.model, ((s, live[key]) for key, s in self._find(runner, live)))
 
     def before_val_epoch(self, runner: Runner) -> None:
-        self._show(runner, self.evaluate_on_ema)
+        self._swap_in(runner, self.evaluate_on_ema)
 
     before_test_epoch = before_val_epoch
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        self.ema_model.hide(runner.model)
+        self.ema_model.swap_out(runner.model)
         if metrics is not None:  # else a signal has broken the validation off
             self._evaluate_origin(runner, runner.val_loop, 'val')
             if may_save(runner, 'after_val_epoch'):
                 self.ema_model.gather()
 
     def after_test_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        self.ema_model.hide(runner.model)
+        self.ema_model.swap_out(runner.model)
         self._evaluate_origin(runner, runner.test_loop, 'test')
 
     def _evaluate_origin(self, runner: Runner, loop: Any, mode: str) -> None:
         if not (self.evaluate_on_ema and self.evaluate_on_origin):
             return
-        self._show(runner, averaged=False)
+        self._swap_in(runner, averaged=False)
         for index, batch in enumerate(loop.dataloader):
             loop.run_iter(index, batch)
         for key, score in loop.evaluator.evaluate(len(loop.dataloader.dataset)).items():
             runner.message_hub.update_scalar(f'{mode}/{key}_origin', score)
-        self.ema_model.hide(runner.model)
+        self.ema_model.swap_out(runner.model)
 
     # Checkpoints
 
@@ -193,18 +215,20 @@ class FastEMAHook(EMAHook):
         average, weights = self.ema_model, checkpoint['state_dict']
         if isinstance(runner, FlexibleRunner) and isinstance(runner.model, DistributedDataParallel):
             consume_prefix_in_state_dict_if_present(weights, 'module.')
-        live = copy.copy(weights)
-        found = {
-            key: shadow for key, shadow in self._find(runner, weights) if shadow.average is not None
-        }
-        for key, shadow in found.items():
-            live[key] = average.set_aside.get(shadow, live[key])
-            if shadow.piece and (average.gathered is None or live[key].shape != shadow.shape):
-                raise RuntimeError(
-                    'The average is split over the ranks. Before a save of your own, call '
-                    'Controller.of(runner.optim_wrapper).prepare_save() on every rank.'
-                )
-            weights[key] = (average.gathered or {}).get(shadow, shadow.average).cpu()
+        live, found = copy.copy(weights), dict(self._find(runner, weights))
+        live.update(
+            {key: average.set_aside[s] for key, s in found.items() if s in average.set_aside}
+        )
+        is_split = average.gathered is None and any(shadow.piece for shadow in average.tracked)
+        if is_split or any(live[key].shape != shadow.shape for key, shadow in found.items()):
+            raise RuntimeError(
+                'The average is split over the ranks. Before a save of your own, call '
+                'Controller.of(runner.optim_wrapper).prepare_save() on every rank.'
+            )
+        gathered = average.gathered or {}
+        values = dict(average.values(lambda shadow: gathered.get(shadow, shadow.average).cpu()))
+        weights.update({key: values.get(shadow, live[key]) for key, shadow in found.items()})
+        checkpoint.setdefault('meta', {})['ema_bias'] = self._bias
         checkpoint['ema_state_dict'] = OrderedDict(steps=torch.tensor(average.steps))
         checkpoint['ema_state_dict'].update({f'module.{key}': live[key] for key in live})
 
@@ -212,10 +236,13 @@ class FastEMAHook(EMAHook):
         """The model is about to get the average. Only a resume goes back to the live weights."""
         self.ema_model.forget()
         self._loaded = {}
-        if 'ema_state_dict' in checkpoint:
-            steps = int(checkpoint['ema_state_dict'].get('steps', 1))
-            live = live_weights(checkpoint)
-            self._loaded = dict(steps=steps, live=live, averaged=dict(checkpoint['state_dict']))
+        if live := live_weights(checkpoint):
+            self._loaded = dict(
+                live=live,
+                averaged=dict(checkpoint['state_dict']),
+                steps=int(checkpoint['ema_state_dict']['steps']),
+                bias=checkpoint.get('meta', {}).get('ema_bias', 0.0),
+            )
 
     def _resume(self, runner: Runner, loaded: Mapping[str, Any]) -> None:
         average, live, averaged = self.ema_model, loaded['live'], loaded['averaged']
@@ -231,7 +258,7 @@ class FastEMAHook(EMAHook):
         for shadow, key in keys.items():
             if shadow in moved:
                 shadow.local().copy_(shadow.share(live[key]))
-        average.steps = loaded['steps']
+        average.steps, self._bias = loaded['steps'], loaded['bias']
 
 
 def _memory(tensor: Tensor) -> tuple:

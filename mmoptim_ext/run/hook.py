@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from mmengine.hooks import EMAHook, Hook
+from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch.utils.data import DataLoader
 
 from ..checks import ConfigError, flag, number
-from ..ema.stock import warn_of_faults
+from ..ema import stock as stock_ema
 from ..grouping.rules.yolo import check_bias_warmup
 from ..logs import warn
 from ..registry import class_name, namesakes, register
@@ -87,7 +87,6 @@ class SafeResumeHook(Hook):
         self.resume_launch = Launch(weakref.proxy(self))
         patches.install(self.resume_launch)
         weakref.finalize(self, patches.remove, self.resume_launch)
-        self._averages: dict[EMAHook, Any] = {}
 
     def parts(self, runner: Runner) -> list[RunPart]:
         """Return the parts of one run, in the order in which they act at each event."""
@@ -138,11 +137,9 @@ class SafeResumeHook(Hook):
         if not self._acts(runner):
             return
         self.resume_launch.read(runner, checkpoint)
-        for hook in runner.hooks:
-            # FlexibleRunner loads before EMAHook has built its model, and then has it built again.
-            if isinstance(hook, EMAHook) and not hasattr(hook, 'ema_model'):
-                hook.before_run(runner)
-                self._averages[hook] = hook.ema_model
+        if is_training(runner):
+            stock_ema.refuse_faults(runner)
+        stock_ema.prepare_load(runner)
 
     def before_run(self, runner: Runner) -> None:
         if not self._acts(runner):
@@ -152,7 +149,7 @@ class SafeResumeHook(Hook):
             warn(message)
         patches.install(self.resume_launch)
         if is_training(runner):
-            warn_of_faults(runner, runner.model)
+            stock_ema.refuse_faults(runner)
             self.resume_launch.handover.register_schedulers(runner)
             # No hook is told of an exception, and all must be undone after one too.
             loop = runner.train_loop
@@ -163,22 +160,16 @@ class SafeResumeHook(Hook):
         del runner.train_loop.run
         launch = self.resume_launch
         patches.remove(launch)
-        self._keep_averages()
         run = Run(runner, self.parts(runner), launch.finish(runner))
         launch.handover = Handover()  # or the global patches would keep the runner alive
         with launch.shielding(), run.attached():
             return run_loop()
 
     def before_train(self, runner: Runner) -> None:
+        for hook in stock_ema.ema_hooks(runner):
+            stock_ema.keep_begun(hook)
         for message in check_bias_warmup(runner.hooks, runner.model, runner.optim_wrapper, True):
             warn(message)
-
-    def _keep_averages(self, runner: Runner | None = None) -> None:
-        while self._averages:
-            hook, model = self._averages.popitem()
-            hook.ema_model = model
-
-    before_val = before_test = _keep_averages
 
     def after_train(self, runner: Runner) -> None:
         # CheckpointHook loads a file for `published_keys`.

@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mmengine.hooks import EMAHook
 from mmengine.optim import BaseOptimWrapper
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from ..checkpoints.averaged import live_weights
 from ..checkpoints.folder import Folder, is_mid_epoch
 from ..checkpoints.foresight import checkpoint_hooks
 from ..checkpoints.version import has_optimizer, read_run
 from ..checks import ConfigError
 from ..compat import runners
 from ..compat.data import StockBatches, building_batches_with
+from ..ema.checkpoint import live_weights
+from ..ema.stock import ema_hooks
 from .data.endless import EndlessBatches
 from .data.shield import shielding_workers
 from .handover import Handover
@@ -145,9 +145,11 @@ class Launch:
                 'the data order comes from another seed; '
                 f'set randomness=dict(seed={resume.seed}) to keep it'
             )
-        if 'ema_state_dict' in checkpoint and not any(isinstance(h, EMAHook) for h in runner.hooks):
-            checkpoint['state_dict'].update(live_weights(checkpoint))
-            report.facts.append('the config has no EMA hook now, so the live weights go on alone')
+        if (live := live_weights(checkpoint)) and not ema_hooks(runner):
+            checkpoint['state_dict'].update(live)
+            report.facts.append(
+                'the config has no EMA hook now, so it resumes from the live weights'
+            )
         self.handover.prepare(runner, checkpoint, resume, self.hook.new_schedule)
 
     def _refuse_bare_weights(self, runner: Runner, checkpoint: Mapping[str, Any]) -> None:

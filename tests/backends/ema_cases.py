@@ -1,8 +1,5 @@
 """Checks of FastEMAHook on every rank, with plain DDP as the oracle. See strategy_cases.py."""
 
-import contextlib
-from unittest import mock
-
 import mmengine._strategy.base
 import pytest
 import torch
@@ -10,7 +7,7 @@ import torch.distributed as dist
 from distributed_cases import CLIP, run_named_cases, sharded
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
-from strategy_cases import OddNet, command, first, recipe, refusal, train
+from strategy_cases import OddNet, first, recipe, refusal, train
 from toy_runs import VALIDATION, loader, make_runner
 
 from mmoptim_ext import FastEMAHook, load_checkpoint
@@ -62,8 +59,9 @@ def equals_the_stock_hook(folder):
     """That one runs under Runner, since FlexibleRunner crashes it."""
     stock = dict(runner_type='Runner', custom_hooks=[EMA | dict(type='EMAHook')])
     arguments = dict(model=dict(type='NormNet'), optim_wrapper=recipe('ddp'), **VALIDATION)
+    plain = [EMA | dict(debias=False)]
     expected = train(folder / 'stock', 'runner', **stock, **arguments)
-    assert_same_file(train(folder / 'own', 'ddp', custom_hooks=[EMA], **arguments), expected)
+    assert_same_file(train(folder / 'own', 'ddp', custom_hooks=plain, **arguments), expected)
 
 
 def gathers_for_a_save_in_a_plain_script(folder):
@@ -88,12 +86,8 @@ def gathers_for_a_save_in_a_plain_script(folder):
     assert_same_file(*ends, 1e-6)
 
 
-def warns_of_the_stock_hook(folder, engine, words):
-    hooks, unsaved = [dict(type='EMAHook')], dict(checkpoint=None)  # rank 0 alone would crash
-    with mock.patch('mmoptim_ext.ema.stock.warn') as warn, contextlib.suppress(Exception):
-        command('train', folder, engine, custom_hooks=hooks, default_hooks=unsaved)
-    (call,) = warn.call_args_list
-    assert words in call.args[0]
+def refuses_the_stock_hook(folder, engine, words):
+    assert words in refusal(folder, engine, custom_hooks=[dict(type='EMAHook')])
 
 
 def is_refused(folder, engine):

@@ -9,6 +9,6 @@ def test_on_two_ranks(tmp_path):
     engines = ['ddp_zero', 'fsdp1', 'fsdp2'] if torch.__version__ >= '2.6' else ['ddp_zero']
     cases = [f'averages_as_ddp_does:{engine}' for engine in engines]
     cases += ['equals_the_stock_hook', 'gathers_for_a_save_in_a_plain_script']
-    cases += ['warns_of_the_stock_hook:ddp:FlexibleRunner']
-    cases += [f'warns_of_the_stock_hook:{engine}:sharded' for engine in engines[1:]]
+    cases += ['refuses_the_stock_hook:ddp:FlexibleRunner']
+    cases += [f'refuses_the_stock_hook:{engine}:sharded' for engine in engines[1:]]
     run_cases(2, tmp_path, *cases, script=ema_cases.__file__)

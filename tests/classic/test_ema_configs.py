@@ -7,13 +7,14 @@ import pytest
 import torch
 from mmengine.config import Config
 from mmengine.registry import MODELS
-from toy_runs import by_iteration, make_runner, train
+from toy_runs import VALIDATION, ToyNet, by_iteration, make_runner, train
 
 from benchmarks.shipped_configs import import_package
 from mmoptim_ext import load_checkpoint
 
 mmdet = pytest.importorskip('mmdet')
 mmpretrain = pytest.importorskip('mmpretrain')
+PLAIN = dict(EMAHook={}, FastEMAHook=dict(debias=False))  # these runs are short
 
 
 def shipped(package, name):
@@ -53,7 +54,7 @@ def test_changing_one_word_keeps_the_checkpoint(tmp_path, recipe):
             default_scope=cfg.default_scope,
             model=cfg.model,
             optim_wrapper=cfg.optim_wrapper,
-            custom_hooks=[dict(hook, type=name)],
+            custom_hooks=[dict(hook, type=name, **PLAIN[name])],
             train_dataloader=torch.utils.data.DataLoader(
                 range(4), collate_fn=lambda _: copy.deepcopy(batch)
             ),
@@ -66,12 +67,40 @@ def test_changing_one_word_keeps_the_checkpoint(tmp_path, recipe):
     assert sum(not averaged[key].equal(live[f'module.{key}']) for key in averaged) > 100
 
 
-@pytest.mark.parametrize('package', ['mmyolo', 'mmpose'])
-def test_other_packages_exp_momentum_ema(tmp_path, package):
-    import_package(package)
-    kind = MODELS.get(f'{package}.ExpMomentumEMA')
-    arguments = dict(ema_type=kind, momentum=0.1, gamma=3, update_buffers=True)
+@pytest.mark.parametrize(
+    ('kind', 'own'),
+    [
+        ('mmyolo.ExpMomentumEMA', dict(gamma=3)),
+        ('mmpose.ExpMomentumEMA', dict(gamma=3)),
+        ('mmpretrain.CosineEMA', {}),
+    ],
+)
+def test_other_packages_ema_types(tmp_path, kind, own):
+    import_package(kind.partition('.')[0])
+    arguments = dict(ema_type=MODELS.get(kind), momentum=0.1, update_buffers=True, **own)
     for name in ('EMAHook', 'FastEMAHook'):
-        hooks = [dict(type=name, **arguments)]
+        hooks = [dict(type=name, **arguments, **PLAIN[name])]
         train(tmp_path / name, model=dict(type='NormNet'), custom_hooks=hooks, **by_iteration(8))
     assert_same_file(tmp_path / 'EMAHook/iter_8.pth', tmp_path / 'FastEMAHook/iter_8.pth')
+
+
+@MODELS.register_module(force=True)
+class LevitNet(ToyNet):
+    """LeViT's attention caches its biases in eval mode."""
+
+    def __init__(self):
+        from timm.models.levit import Attention
+
+        super().__init__()
+        attention = Attention(3, key_dim=2, num_heads=1, resolution=(1, 2))
+        layers = torch.nn.Unflatten(1, (2, 3)), attention, torch.nn.Flatten()
+        self.blocks[0] = torch.nn.Sequential(*layers)
+
+
+def test_levits_cache_does_not_outlive_a_swap(tmp_path):
+    same = dict(model=dict(type='LevitNet'), **VALIDATION)
+    same['optim_wrapper'] = dict(optimizer=dict(type='Adam', lr=0.05))
+    plain = train(tmp_path / 'plain', **same).message_hub.get_scalar('val/toy/loss')
+    hooks = [dict(type='FastEMAHook', evaluate_on_origin=True)]
+    hub = train(tmp_path / 'ema', custom_hooks=hooks, **same).message_hub
+    assert hub.get_scalar('val/toy/loss_origin').current() == plain.current()

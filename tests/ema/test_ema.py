@@ -11,11 +11,13 @@ from mmengine.hooks import Hook
 from mmengine.model import ExponentialMovingAverage
 from mmengine.optim import OptimWrapper
 from mmengine.registry import HOOKS, MODELS
+from torch import nn
 from toy_runs import (
     VALIDATION,
     NormNet,
     ToyNet,
     by_iteration,
+    loader,
     log_of,
     make_runner,
     optim,
@@ -138,6 +140,42 @@ class LateNet(NormNet):
         return super().train_step(data, optim_wrapper)
 
 
+@MODELS.register_module(force=True)
+class SpectralNet(ToyNet):
+    """It has both of torch's spectral norms, and an additive mask."""
+
+    def __init__(self):
+        super().__init__()
+        nn.utils.spectral_norm(self.blocks[0])
+        nn.utils.parametrizations.spectral_norm(self.blocks[1])
+        self.blocks[0].weight = self.blocks[0].weight.detach()  # or it could not be copied
+        self.register_buffer('mask', torch.full((3, 3), -math.inf).triu(1))
+
+
+class MergingLinear(nn.Linear):
+    """As loralib's layers do, it adds its adapter to its frozen weight for eval mode."""
+
+    def __init__(self, width):
+        super().__init__(width, width)
+        self.weight.requires_grad_(False)
+        self.adapter = nn.Parameter(torch.zeros(width, width))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -self.adapter if mode else self.adapter
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (x @ self.adapter.T if self.training else 0)
+
+
+@MODELS.register_module(force=True)
+class MergingNet(ToyNet):
+    def __init__(self):
+        super().__init__()
+        self.blocks[0] = MergingLinear(6)
+
+
 @pytest.mark.parametrize(
     ('arguments', 'tolerance'),
     [
@@ -152,19 +190,101 @@ def test_it_equals_the_stock_hook(tmp_path, arguments, tolerance):
     same = dict(model=dict(type='LateNet'), optim_wrapper=SGD, **VALIDATION)
     scores = []
     for name in ('EMAHook', 'FastEMAHook'):
-        hooks = [dict(type=name, **arguments), dict(type='Watches')]
+        plain = dict(debias=False) if name == 'FastEMAHook' and 'interval' in arguments else {}
+        hooks = [dict(type=name, **arguments, **plain), dict(type='Watches')]
         scores.append(watched(train(tmp_path / name, custom_hooks=hooks, **same)).scores)
     assert scores[0] == pytest.approx(scores[1], rel=0, abs=tolerance)
     for file in ('epoch_1.pth', 'epoch_4.pth'):
         assert_same_file(tmp_path / 'EMAHook' / file, tmp_path / 'FastEMAHook' / file, tolerance)
 
 
-def test_validation_leaves_no_trace_in_training(tmp_path):
-    same = dict(model=dict(type='HalfNet'), optim_wrapper=SGD)
-    plain = train(tmp_path / 'plain', **same)
-    averaging = train(tmp_path / 'ema', custom_hooks=[ema()], **same, **VALIDATION)
+@pytest.mark.parametrize('model', ['HalfNet', 'MergingNet', 'SpectralNet'])
+def test_the_swap_leaves_no_trace_in_training(tmp_path, model):
+    same = dict(model=dict(type=model), optim_wrapper=SGD, **VALIDATION)
+    plain = train(tmp_path / 'plain', custom_hooks=[dict(type='Watches')], **same)
+    averaging = train(tmp_path / 'ema', custom_hooks=[ema(evaluate_on_origin=True)], **same)
     expected = plain.model.state_dict()
     torch.testing.assert_close(averaging.model.state_dict(), expected, rtol=0, atol=0)
+    assert not averaging.model.training
+    origin = averaging.message_hub.get_scalar('val/toy/loss_origin').current()
+    assert origin == watched(plain).scores[-1]
+
+
+@pytest.mark.parametrize(
+    ('arguments', 'accumulation', 'is_debiased'),
+    [
+        (dict(momentum=2e-4), 1, True),
+        (dict(momentum=0.2), 1, False),  # 0.8**23 is under 5%
+        (dict(momentum=0.2), 2, True),  # and 0.8**11 is not
+        (dict(momentum=0.2, interval=2), 1, True),
+        (dict(momentum=0.2, debias=True), 1, True),
+        (dict(momentum=2e-4, debias=False), 1, False),
+    ],
+)
+def test_a_short_run_is_debiased(tmp_path, arguments, accumulation, is_debiased):
+    hooks, wrapper = (
+        [ema(**arguments), dict(type='Watches')],
+        dict(accumulative_counts=accumulation),
+    )
+    runner = train(tmp_path, optim_wrapper=SGD | wrapper, custom_hooks=hooks)
+    history = watched(runner).weights[
+        accumulation - 1 :: accumulation * arguments.get('interval', 1)
+    ]
+    expected = by_hand(history, 'head.weight', arguments['momentum'])
+    if is_debiased:
+        shares = (1 - arguments['momentum']) ** torch.arange(len(history)).flip(0).double()
+        expected = sum(
+            s * w['head.weight'].double() for s, w in zip(shares / shares.sum(), history)
+        )
+    torch.testing.assert_close(read(tmp_path / 'epoch_4.pth')[0]['head.weight'], expected.float())
+
+
+@pytest.mark.parametrize(('first', 'second'), [(1, 4), (4, 2)])
+def test_a_resume_of_another_length_keeps_the_choice(tmp_path, first, second):
+    def run(name, epochs, start=None, **arguments):
+        length = dict(by_epoch=True, max_epochs=epochs)
+        train(tmp_path / name, start, train_cfg=length, custom_hooks=[SAFE, ema(**arguments)])
+        return tmp_path / name / f'epoch_{epochs}.pth'
+
+    run('first', first)
+    resumed = run('resumed', second, tmp_path / 'first/epoch_1.pth')
+    assert_same_file(resumed, run('whole', second, debias=first == 1))
+
+
+@pytest.mark.parametrize('update_buffers', [False, True])
+def test_a_mask_stays_as_it_is_and_spectral_norm_stays_1(tmp_path, update_buffers):
+    hooks = [SAFE, ema(momentum=0.05, update_buffers=update_buffers), dict(type='Watches')]
+    same = dict(model=dict(type='SpectralNet'), custom_hooks=hooks, **VALIDATION)
+    same['optim_wrapper'] = dict(optimizer=dict(type='Adam', lr=0.2))
+    runner, model = train(tmp_path / 'whole', **same), SpectralNet().eval()
+    model.load_state_dict(read(tmp_path / 'whole/epoch_4.pth')[0])
+    assert model.mask.equal(SpectralNet().mask)
+    data = runner.val_dataloader.dataset.inputs
+    assert model(data, data.sum(1))['loss'].item() == pytest.approx(watched(runner).scores[-1])
+    for block in model.blocks[:2]:
+        assert torch.linalg.matrix_norm(block.weight, 2).item() == pytest.approx(1, abs=1e-3)
+    train(tmp_path / 'resumed', tmp_path / 'whole/epoch_2.pth', **same)
+    assert_same_file(tmp_path / 'resumed/epoch_4.pth', tmp_path / 'whole/epoch_4.pth')
+
+
+@pytest.mark.parametrize('hook', ['EMAHook', 'FastEMAHook'])
+def test_a_larger_batch_does_not_take_a_resume_back_before_begin_iter(tmp_path, hook):
+    hooks = [SAFE, ema(hook, momentum=0.5, begin_iter=14), dict(type='Watches')]
+    train(tmp_path / 'small', custom_hooks=hooks)
+    start = tmp_path / 'small/epoch_3.pth'
+    runner = train(tmp_path / 'large', start, custom_hooks=hooks, train_dataloader=loader(8))
+    assert runner.iter == 12
+    expected = by_hand([read(start)[0], *watched(runner).weights], 'head.weight', 0.5)
+    averaged = read(tmp_path / 'large/epoch_4.pth')[0]
+    torch.testing.assert_close(averaged['head.weight'], expected)
+
+
+@pytest.mark.parametrize(
+    'names', [('FastEMAHook',) * 2, ('EMAHook', 'FastEMAHook'), ('EMAHook',) * 2]
+)
+def test_two_hooks_are_refused(tmp_path, names):
+    with pytest.raises(ConfigError, match='more than one EMA hook'):
+        train(tmp_path, custom_hooks=[SAFE, *map(ema, names)])
 
 
 def test_the_average_of_bfloat16_weights_moves(tmp_path):
@@ -172,7 +292,7 @@ def test_the_average_of_bfloat16_weights_moves(tmp_path):
     runner = make_runner(
         tmp_path, model=dict(type='HalfNet'), optim_wrapper=still, **by_iteration(1)
     )
-    runner.register_hook(hook := FastEMAHook(momentum=2e-4))
+    runner.register_hook(hook := FastEMAHook(momentum=2e-4, debias=False))
     runner.model.head.bias.data.fill_(1)
     runner.train()
     runner.model.head.bias.data.fill_(2)
@@ -185,7 +305,7 @@ def test_the_average_of_bfloat16_weights_moves(tmp_path):
 
 def test_it_moves_once_for_each_update_that_was_made(tmp_path):
     wrapper = optim(wrapper=dict(accumulative_counts=4, skip_bad_updates=True))
-    hooks = [ema(update_buffers=True), dict(type='Watches', nan_at=[8])]
+    hooks = [ema(update_buffers=True, debias=False), dict(type='Watches', nan_at=[8])]
     runner = train(tmp_path, model=dict(type='NormNet'), optim_wrapper=wrapper, custom_hooks=hooks)
     history = [watched(runner).weights[i] for i in (3, 7, 15, 19, 23)]
     averaged, rest = read(tmp_path / 'epoch_4.pth')
@@ -317,6 +437,7 @@ def test_a_save_while_the_model_holds_the_average(tmp_path):
         (dict(decay=0.999), "unexpected keyword argument 'decay'"),
         (dict(interval=0), 'interval must be a whole number'),
         (dict(update_buffers='False'), 'must be True or False'),
+        (dict(debias='auto'), 'must be True or False'),
         (dict(begin_iter=1, begin_epoch=1), 'not both'),
         (dict(ema_type='MomentumAnnealing'), "Did you mean 'MomentumAnnealingEMA'"),
         (dict(ema_type='LargestEMA'), 'not a weighted mean'),

@@ -1,46 +1,34 @@
-"""MMEngine's own EMAHook beside this package: what we say of it, and what we spare it."""
+"""MMEngine's own EMAHook beside this package: where we refuse it, and what we spare it."""
 
 import pytest
 from test_ema import SAFE, SGD, assert_same_file, ema, read, watched
-from toy_runs import by_iteration, log_of, make_runner, optim, train
+from toy_runs import by_iteration, make_runner, optim, train
+
+from mmoptim_ext import ConfigError
 
 STOCK = ema('EMAHook', update_buffers=True)
-CHANGE = "Change 'EMAHook' to 'FastEMAHook'"
-WAYS_IN = [
-    dict(optim_wrapper=optim(), safe=[]),
-    dict(optim_wrapper=SGD, safe=[SAFE]),
-    dict(optim_wrapper=optim(), safe=[SAFE]),
-]
 
 
-def run_with(tmp_path, way_in, hook, model):
-    hooks = [*way_in['safe'], hook]
-    settings = dict(optim_wrapper=way_in['optim_wrapper'], custom_hooks=hooks, **by_iteration(2))
-    return make_runner(tmp_path, model=dict(type=model), **settings)
-
-
-@pytest.mark.parametrize('way_in', WAYS_IN)
-def test_an_average_that_stands_still_is_announced_once(tmp_path, way_in):
-    runner = run_with(tmp_path, way_in, dict(type='EMAHook'), 'HalfNet')
-    runner.train()
-    assert log_of(runner).count(f'stands still, from rounding. {CHANGE}') == 1
-
-
-def test_a_crash_at_the_first_save_is_announced(tmp_path):
-    runner = run_with(tmp_path, WAYS_IN[0], STOCK, 'AdapterNet')
-    with pytest.raises(KeyError, match='blocks'):
-        runner.train()
-    assert 'state_dict leaves out blocks.0.weight' in log_of(runner)
-
-
+@pytest.mark.parametrize('runner_type', ['Runner', 'FlexibleRunner'])
 @pytest.mark.parametrize(
-    ('hook', 'model'),
-    [(dict(type='EMAHook'), 'NormNet'), (STOCK, 'HalfNet'), (dict(type='FastEMAHook'), 'HalfNet')],
+    ('hook', 'model', 'words'),
+    [
+        (dict(type='EMAHook'), 'HalfNet', 'stands still, from rounding'),
+        (STOCK, 'AdapterNet', 'state_dict leaves out blocks.0.weight'),
+        (STOCK, 'SpectralNet', 'turns the -inf in mask into NaN'),
+    ],
 )
-def test_nothing_is_said_where_the_hook_works(tmp_path, hook, model):
-    runner = run_with(tmp_path, WAYS_IN[-1], hook, model)
-    runner.train()
-    assert CHANGE not in log_of(runner)
+def test_it_is_refused_where_it_cannot_work(tmp_path, hook, model, words, runner_type):
+    same = dict(model=dict(type=model), optim_wrapper=SGD, runner_type=runner_type)
+    runner = make_runner(tmp_path, custom_hooks=[SAFE, hook], **same)
+    with pytest.raises(ConfigError, match=f"{words}.*Change 'EMAHook' to 'FastEMAHook'"):
+        runner.train()
+    assert runner.iter == 0
+
+
+def test_a_large_momentum_moves_half_precision_weights(tmp_path):
+    train(tmp_path, model=dict(type='HalfNet'), custom_hooks=[SAFE, STOCK], **by_iteration(2))
+    assert read(tmp_path / 'iter_2.pth')[1]['steps'] == 2
 
 
 def guarded(*hooks):

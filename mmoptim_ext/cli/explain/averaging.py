@@ -6,25 +6,15 @@ from collections.abc import Mapping
 from mmengine.hooks import EMAHook
 from torch import nn
 
-from ...ema.average import Momentum
+from ...checks import ConfigError
 from ...ema.hook import FastEMAHook
+from ...ema.momentum import Momentum
 from ...ema.stock import faults
 from ...registry import class_name
 from .explanation import Explanation
 from .timing import hooks_of, measure_duration
 
-_MOST_LEFT = 0.05  # of the first weights, in the average at the end of the run
 _LATE = 10**9  # a step by which every momentum has settled
-
-
-def _share_left(momentum: Momentum, moves: int) -> float:
-    """Return the share of the first weights in the average. Late moves are sampled in blocks."""
-    left, done = 1.0, 1
-    while done < moves:
-        block = min(done // 20 + 1, moves - done)
-        left *= (1 - momentum((done + block // 2) * momentum.interval)) ** block
-        done += block
-    return left
 
 
 def _describe(explanation: Explanation, hook: EMAHook, momentum: Momentum) -> None:
@@ -45,11 +35,16 @@ def _describe(explanation: Explanation, hook: EMAHook, momentum: Momentum) -> No
     explanation.notes.append(
         f"{name}'s average has a horizon of {batches / accumulation:,.0f} updates{epochs}.{hint}"
     )
-    if moves is not None and (left := _share_left(momentum, moves)) > max(_MOST_LEFT, last):
+    if moves is None or not (left := momentum.excess(moves * momentum.interval)):
+        return
+    share = f'the first weights would still make up {left:.0%} of the average at the end'
+    if getattr(hook, 'debias', False) is False:
         explanation.warnings.append(
-            f"The run is too short for {name}'s horizon: at its end, the first weights still make "
-            f'up {left:.0%} of the average. Raise the momentum to {5 / max(moves, 10):.1g}.'
+            f"The run is too short for {name}'s horizon: {share}. Raise the momentum to "
+            f'{5 / max(moves, 10):.1g}, or use FastEMAHook with its default `debias`.'
         )
+    else:
+        explanation.notes.append(f'{name} debiases, since {share}.')
 
 
 def check_averages(explanation: Explanation, model: nn.Module) -> None:
@@ -66,6 +61,6 @@ def check_averages(explanation: Explanation, model: nn.Module) -> None:
         explanation.warnings += faults(hook, model, sharded=sharded, flexible_ddp=ddp)
         try:
             _describe(explanation, hook, Momentum(hook.ema_cfg))
-        except Exception:  # the stock hook also takes an `ema_type` that has no momentum
-            if isinstance(hook, FastEMAHook):
+        except Exception as error:  # an `ema_type` may need a run, or be no weighted mean
+            if isinstance(hook, FastEMAHook) and isinstance(error, ConfigError):
                 raise

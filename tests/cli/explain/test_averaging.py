@@ -43,9 +43,12 @@ def test_the_horizon_in_updates_and_epochs(remarks, hook, expected):
 
 
 def test_a_run_that_is_too_short(remarks):
-    hook = dict(type='FastEMAHook', momentum=1e-4)
-    _, warnings = remarks(hook, train_cfg=dict(by_epoch=False, max_iters=10_000))
-    assert 'still make up 37% of the average. Raise the momentum to 0.0005' in warnings
+    hook, length = dict(type='FastEMAHook', momentum=1e-4), dict(by_epoch=False, max_iters=10_000)
+    notes, warnings = remarks(hook, train_cfg=length)
+    assert 'debiases' in notes and not warnings
+    hook['debias'] = False
+    _, warnings = remarks(hook, train_cfg=length)
+    assert 'make up 37% of the average at the end. Raise the momentum to 0.0005' in warnings
     _, warnings = remarks(hook | dict(begin_epoch=3), '--iters-per-epoch', '10000')
     assert 'still make up 14%' in warnings
     assert not remarks(hook, '--iters-per-epoch', '10000')[1]
