@@ -73,6 +73,7 @@ def device(request):
 def own_logger():
     """MMEngine logs through its newest logger, whose stream an earlier test may have closed."""
     MMLogger.get_instance(uuid.uuid4().hex)
+    MessageHub.get_instance(uuid.uuid4().hex)  # that of a stopped run says that it still trains
 
 
 @pytest.fixture(autouse=True, scope='session')

@@ -20,7 +20,6 @@ from ..logs import warn
 from ..registry import class_name, full_name, lookup
 from ..run import patches
 from ..run.hook import SafeResumeHook
-from .advice import SchedulerAdviceHook
 from .config import add_config_arguments, load_config
 from .keys import unread_keys
 from .mistakes import as_config_errors
@@ -156,7 +155,7 @@ def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
                 setattr(own, name, getattr(safe_resume, name))
         own.is_our_command = True
         runner.hooks[:] = [hook for hook in runner.hooks if type(hook) is not ZeroCheckpointHook]
-        for hook in (RangesHook(), SchedulerAdviceHook(), started):
+        for hook in (RangesHook(), started):
             runner.register_hook(hook)
         yield runner
     if not had_group and dist.is_available() and dist.is_initialized():

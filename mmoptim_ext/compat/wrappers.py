@@ -23,7 +23,7 @@ def accumulation(wrapper: BaseOptimWrapper) -> int:
 
 
 def max_iters(wrapper: BaseOptimWrapper) -> int | None:
-    """Return the length of the run, if a Runner has told the wrapper."""
+    """Return the count at which the wrapper ends its last window, if it was given one."""
     known = getattr(wrapper, '_max_counts', -1)
     return known if known > 0 else None
 
@@ -42,7 +42,8 @@ def counts_its_calls(step: _Function) -> _Function:
 
 
 def count_call(wrapper: BaseOptimWrapper) -> None:
-    wrapper._global_step = getattr(wrapper, '_global_step', -1) + 1
+    if hasattr(wrapper, '_global_step'):  # one of MMEngine's schedulers has set it
+        wrapper._global_step += 1
 
 
 def never_compiled(function: _Function) -> _Function:

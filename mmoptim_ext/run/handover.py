@@ -6,13 +6,19 @@ from typing import Any
 from mmengine.optim import BaseOptimWrapper, OptimWrapperDict
 from mmengine.runner import Runner
 from mmengine.utils import is_list_of
+from torch.optim import Optimizer
 
+from ..checks import ConfigError, walk_nested
 from ..compat.runners import auto_scale_lr
-from ..compat.schedulers import ParamScheduler
+from ..compat.schedulers import ParamScheduler, stepped
 from ..logs import warn
-from ..saved_state.group_values import GroupValues
+from ..registry import class_name
+from ..saved_state.group_values import GroupValues, refit_lists
 from ..saved_state.schedules import Replay, describe
+from ..schedulers.mistakes import ends_after_one_epoch
+from ..schedulers.owner import Schedules
 from ..update.controller import Controller
+from ..update.engines import engine_of
 from ..update.wrappers import has_epochs, named_wrappers, real_groups
 from .data.part import has_other_batches, samples_done, saved_position
 from .data.seeking import batches_before
@@ -35,6 +41,13 @@ def _schedules(runner: Runner) -> Iterator[tuple[str, BaseOptimWrapper, list[Par
             yield name, wrapper, schedulers
 
 
+def _register(runner: Runner) -> None:
+    by_name = {name: schedulers for name, _, schedulers in _schedules(runner)}
+    for name, controller in controllers(runner).items():
+        controller.register_schedulers(*by_name.get(name, ()))
+        Schedules.of(controller)
+
+
 def _update_size(runner: Runner) -> tuple[int, int]:
     """Return the iterations in one update, and the samples in one iteration."""
     batch = getattr(getattr(runner.train_dataloader, 'batch_sampler', None), 'batch_size', 1)
@@ -45,35 +58,69 @@ def _update_size(runner: Runner) -> tuple[int, int]:
 class Handover(RunPart):
     """Saves the config of the schedules, and sets up their replay where it has changed.
 
-    It begins its work before the run does, so its first two methods are given the runner.
+    It begins its work before the run does, so its first methods are given the runner.
+
+    Attributes:
+        was_finished: The checkpoint is from the last iteration of its run.
     """
+
+    was_finished = False
 
     def __init__(self) -> None:
         self._configured: dict[str, dict] = {}
         self._replays: dict[str, Replay] = {}
         self._update: tuple[int, int] | None = None
+        self._first_accumulation: int | None = None
         self._loaded_too_early = False
 
     def register_schedulers(self, runner: Runner) -> None:
         """Call this once the wrapper and the schedulers are built, and before they are loaded."""
-        self._update, scaling = _update_size(runner), auto_scale_lr(runner)
+        _register(runner)
+        self._update = count, batch = _update_size(runner)
+        scaling, first = auto_scale_lr(runner), self._first_accumulation or count
         for controller in controllers(runner).values():
-            values = controller.parts.get('values')
-            if isinstance(values, GroupValues) and scaling.get('enable'):
-                values.scale_lr(self._update[1] / scaling['base_batch_size'])
+            values, optimizer = controller.parts.get(GroupValues.name), controller.optimizer
+            has_groups = isinstance(optimizer, Optimizer) and not engine_of(controller.wrapper)
+            if isinstance(values, GroupValues):
+                if values.names and scaling.get('enable'):
+                    values.scale_lr(batch * count / (first * scaling['base_batch_size']))
+            elif has_groups and not self._loaded_too_early:  # saved values would pass for config
+                controller.add(GroupValues())
         for name, wrapper, schedulers in _schedules(runner):
-            Controller.of(wrapper).sign_in(*schedulers, are_all=True)
             if name not in self._configured and not self._loaded_too_early:
                 states = [scheduler.state_dict() for scheduler in schedulers]
                 self._configured[name] = describe(states, real_groups(wrapper))
 
+    def _scale_by_accumulation(self, runner: Runner) -> None:
+        """Add what auto_scale_lr overlooks: a resume that trades batch size for accumulation."""
+        factor = _update_size(runner)[0] / (self._first_accumulation or 1)
+        if self._first_accumulation is None or factor == 1:
+            return
+        self._configured = {}
+        for controller in controllers(runner).values():
+            for group in real_groups(controller.optimizer):
+                if 'max_lr' not in group:  # OneCycleLR ignores auto_scale_lr
+                    group.update({k: group[k] * factor for k in {'lr', 'initial_lr'} & {*group}})
+            for scheduler in controller.schedulers():
+                refit_lists(scheduler)
+            values = controller.parts.get(GroupValues.name)
+            if isinstance(values, GroupValues) and not values.names:
+                controller.remove(values)  # it has recorded the lr without the factor
+
     def prepare(self, runner: Runner, checkpoint: dict, resume: Resume, new_schedule: bool) -> None:
         """Fit a checkpoint's iteration and schedulers to this run, before the Runner reads them."""
         state = resume.record['parts'].get('schedules', {})
-        if not isinstance(runner.optim_wrapper, BaseOptimWrapper):
-            # Under runner.resume() nothing is built yet, and stock schedulers keep their settings.
+        self.was_finished = checkpoint['meta']['iter'] == _saved_info(checkpoint).get('max_iters')
+        scaling = auto_scale_lr(runner)
+        # Whoever edits base_batch_size has chosen the lr anew.
+        base = state.get('base_batch_size', scaling.get('base_batch_size'))
+        if scaling.get('enable') and base == scaling['base_batch_size'] and state.get('update'):
+            self._first_accumulation = state.get('first_accumulation') or state['update'][0]
+        if not isinstance(runner.optim_wrapper, BaseOptimWrapper):  # as under runner.resume()
             self._configured, self._loaded_too_early = dict(state.get('configured', {})), True
             return
+        _register(runner)
+        self._scale_by_accumulation(runner)
         self.register_schedulers(runner)
         if has_epochs(runner):
             change = _refit_epoch(runner, checkpoint, resume)
@@ -81,30 +128,33 @@ class Handover(RunPart):
             change = _refit_update(runner, checkpoint, state.get('update'))
         resume.iteration, resume.is_refitted = checkpoint['meta']['iter'], bool(change)
         if change:
-            resume.report.inexact(f'{change}, so the run goes on from iteration {resume.iteration}')
+            resume.report.inexact(f'{change}, so the run resumes at iteration {resume.iteration}')
         states = dict(_by_wrapper(runner, checkpoint.get('param_schedulers')))
         for name, wrapper, schedulers in _schedules(runner):
             saved = states.get(name) or []
             optimizer = _by_wrapper(runner, checkpoint.get('optimizer')).get(name) or {}
             then = state.get('configured', {}).get(name) if saved and optimizer else None
             then = then or describe(saved, optimizer.get('param_groups', []))
-            replay = Replay(wrapper, schedulers, then, [change] if change else [], new_schedule)
-            states[name] = replay.fresh_states if replay.replays else saved
+            replay = Replay(wrapper, schedulers, saved, then, change, new_schedule)
+            states[name] = replay.states
             checkpoint['param_schedulers'] = states.get('', states)
             self._replays[name] = replay
 
     def before_train(self) -> None:
         runner, replays, self._replays = self.runner, self._replays, {}
+        self._refuse_ignored_settings()
         for name, controller in controllers(runner).items():
             clock = controller.clock
             clock.iteration, clock.max_iters = runner.iter, runner.max_iters
             has_length = self.run.has_epochs
             clock.epoch_length = len(runner.train_dataloader) if has_length else runner.max_iters
-            if self.run.resume and name in replays:
-                controller.add(replays[name])
+            clock.has_epochs = has_length or runner.max_epochs > 1
+            if self.run.resume:
+                Schedules.of(controller).replay = replays.get(name)
+            controller.restart()
             controller.start()
         scaling, (count, _) = auto_scale_lr(runner), _update_size(runner)
-        if scaling.get('enable') and count > 1:
+        if scaling.get('enable') and count > 1 and not self.run.resume:
             base = scaling['base_batch_size']
             warn(
                 f'auto_scale_lr goes by the samples of one iteration, and ignores that an update '
@@ -112,18 +162,48 @@ class Handover(RunPart):
                 f'base_batch_size={base / count:g}.'
             )
 
+    def _refuse_ignored_settings(self) -> None:
+        runner, resume = self.runner, self.run.resume
+        is_one_epoch = not self.run.has_epochs and runner.max_epochs == 1
+        for _, cfg in walk_nested(runner.cfg.get('param_scheduler') if is_one_epoch else None):
+            is_converted = isinstance(cfg, Mapping) and cfg.get('convert_to_iter_based')
+            if (
+                is_converted
+                and 'end' not in cfg
+                and len(runner.train_dataloader) < runner.max_iters
+            ):
+                raise ConfigError(ends_after_one_epoch(class_name(cfg['type'])))
+        if resume and self._loaded_too_early:
+            keys = 'config: param_scheduler', 'config: train_cfg.max_'
+            edits = [change for change in resume.changes if change.startswith(keys)]
+            states = (s.state_dict() for *_, found in _schedules(runner) for s in found)
+            if edits and any(map(stepped, states)):
+                raise ConfigError(
+                    f"After runner.resume(), MMEngine's schedulers would ignore this: {edits[0]}. "
+                    'Set resume=True and load_from in the config, and only call runner.train().'
+                )
+
     def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
-        record['parts']['schedules'] = dict(configured=self._configured, update=self._update)
+        record['parts']['schedules'] = dict(
+            configured=self._configured,
+            update=self._update,
+            first_accumulation=self._first_accumulation,
+            base_batch_size=auto_scale_lr(self.runner).get('base_batch_size'),
+        )
+
+
+def _saved_info(checkpoint: dict) -> dict[str, Any]:
+    return checkpoint.get('message_hub', {}).get('runtime_info', {})
 
 
 def _saved_length(checkpoint: dict) -> int:
     """Return the iterations in one epoch of the saved run. The iteration loop has one epoch."""
-    info = checkpoint.get('message_hub', {}).get('runtime_info', {})
+    info = _saved_info(checkpoint)
     return info.get('max_iters', 0) // (info.get('max_epochs') or 1)
 
 
 def _refit_epoch(runner: Runner, checkpoint: dict, resume: Resume) -> str | None:
-    """Where an epoch now has more or fewer iterations, find the one at the same place."""
+    """Where an epoch now has more or fewer iterations, find the one at the same position."""
     meta, loader, before = checkpoint['meta'], runner.train_dataloader, _saved_length(checkpoint)
     if before in (0, now := len(loader)):
         return None

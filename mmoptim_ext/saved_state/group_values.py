@@ -4,6 +4,7 @@ A value that was edited in the config is used. All others come from the checkpoi
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 from ..checks import ConfigError, some
 from ..grouping.groups import FACTOR_KEYS, LABEL_KEYS
 from ..logs import log
+from ..schedulers.mistakes import REGISTER
+from ..schedulers.owner import Schedules
 from ..update.part import Part
 from .by_name import StateByName
 from .rule import FIXED_KEYS, SavedGroup, Values, comparable, fit, is_scheduler_key, start_values
@@ -35,13 +38,14 @@ class GroupValues(Part):
     """Records what the config gives each group, so that a resume can tell what was edited.
 
     Args:
-        names: The part that finds the saved groups of each group's tensors.
+        names: The part that finds the saved groups of each group's tensors. Without it, as under
+            another constructor, groups are matched by position.
         written: The keys that the user's config spells out.
     """
 
     name = 'values'
 
-    def __init__(self, names: StateByName, written: Collection[str]) -> None:
+    def __init__(self, names: StateByName | None = None, written: Collection[str] = ()) -> None:
         self.names, self.written = names, {'lr', 'weight_decay', *written}
         self.lr_factor = 1.0
         self._sources: list[list[SavedGroup]] = []  # for each group, from a load until the start
@@ -51,6 +55,7 @@ class GroupValues(Part):
         self.base_lr_group = getattr(self.controller.wrapper, 'base_param_settings', None)
         self._built: list[dict[str, Any]] = []
         self._record_config()
+        Schedules.of(self.controller).refit = self._refit
 
     def _groups(self, real: list[dict] | None = None) -> list[dict]:
         """Return the base-lr group, then the real ones. So a new group changes no index."""
@@ -98,27 +103,39 @@ class GroupValues(Part):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
+    def _match(self, saved: dict[str, Any]) -> tuple[list[dict], list[dict[str, int]] | None]:
+        """Return the saved groups, and for each present group the indices of its tensors' ones."""
+        if self.names is not None:
+            return self.names.saved_groups, self.names.sources
+        groups, own = saved.get('param_groups', []), self.controller.optimizer.param_groups
+        if not len(groups) == len(own) == len(self._saved.get('configured', ())) - 1:
+            return groups, None
+        saved['param_groups'] = [now | {'params': g['params']} for now, g in zip(own, groups)]
+        return groups, [{f'group {index}': index} for index in range(len(own))]
+
     def before_load(self, saved: dict[str, Any]) -> None:
-        if self.names.sources is None:
+        saved_groups, matches = self._match(saved)
+        if matches is None:
             return
         self._record_config()
         wrapper, base = self.controller.wrapper, {}
         if wrapper is not None and wrapper.base_param_settings is not self.base_lr_group:
             # The wrapper has just put the saved base-lr group in the place of the config's.
             base, wrapper.base_param_settings = wrapper.base_param_settings, self.base_lr_group
-        groups = [base, *self.names.saved_groups]
+        groups = [base, *saved_groups]
         then = self._saved.get('configured', [])
         if len(then) != len(groups):
             then = [self._infer_config(group) for group in groups]
         base_source, *real = map(SavedGroup, groups, then)
         # For each group, list the saved groups of its own tensors first, and then all others.
         self._sources = [[base_source, *real] if base else real]
-        for found in self.names.sources:
+        for found in matches:
             own = [real[index] for index in dict.fromkeys(found.values())]
             self._sources.append(own + real)
         self._fit(self._groups(saved['param_groups']))
         self._progress_keys = {key for values, then in real for key in values.keys() - then.keys()}
-        self._report(real)
+        self._saved_starts = [start_values(group.configured) for group in real]
+        self._report(real, matches)
 
     def _infer_config(self, group: Values) -> Values:
         """Work out the config of a saved group that lacks it: format 1, or another constructor's.
@@ -136,36 +153,45 @@ class GroupValues(Part):
                 then[key] = _start_value(group, key, self._momentum_is_beta())
         return then
 
-    def _report(self, saved: list[SavedGroup]) -> None:
+    def _report(self, saved: list[SavedGroup], matches: list[dict[str, int]]) -> None:
         changes: dict[str, list[str]] = defaultdict(list)
         keys = self.controller.optimizer.defaults.keys() - FIXED_KEYS
-        for now, found in zip(self._configured()[1:], self.names.sources or ()):
+        for now, found in zip(self._configured()[1:], matches):
             for name, index in found.items():
                 then = saved[index].configured
                 for key in sorted(keys & then.keys()):
                     start = f'initial_{key}' if f'initial_{key}' in then.keys() & now else key
                     before, after = comparable(then[start]), comparable(now.get(start))
-                    if before != after:
+                    are_floats = isinstance(before, float) and isinstance(after, float)
+                    if not (math.isclose(before, after) if are_floats else before == after):
                         changes[f'{key} {before} -> {after}'].append(name)
         if changes:
             lines = [f'  {change}: {some(names)}' for change, names in changes.items()]
             log('\n'.join(["Resuming with the config's settings, which differ:", *lines]))
 
-    def on_start(self) -> None:
+    def _refit(self) -> None:
+        """Finish a resume, now that all schedulers are built and loaded."""
+        controller, has_grown = self.controller, len(self._groups()) > len(self._built)
         if self._record_config():  # runner.resume() builds schedulers after it loads the optimizer
             self._fit(self._groups())
-        if self._sources and self._has_other_starts():
-            for scheduler in self.controller.schedulers(search=True):
-                _refit_lists(scheduler)
-        self._sources = []
+        starts = list(map(start_values, self._built[1:]))
+        is_edited, self._sources = self._sources and starts != self._saved_starts, []
+        for scheduler in controller.schedulers() if is_edited or has_grown else ():
+            refit_lists(scheduler)
+        if not is_edited:
+            return
+        if controller.knows_all_schedulers or starts == self._saved_starts[: len(starts)]:
+            return
+        has_others = not controller.schedulers() or Schedules.of(controller).has_unregistered()
+        if has_others and any(starts) and any(self._saved_starts):
+            raise ConfigError(
+                "The groups or their lrs differ from the checkpoint's, and a scheduler has loaded "
+                f'the old ones. To have it follow the config, {REGISTER}'
+            )
 
-    def _has_other_starts(self) -> bool:
-        saved = self._saved.get('configured', [])
-        return list(map(start_values, saved)) != list(map(start_values, self._built))
 
-
-def _refit_lists(scheduler: Any) -> None:
-    """Make the lists that a stock scheduler has loaded match the present groups."""
+def refit_lists(scheduler: Any) -> None:
+    """Make a stock scheduler's lists match the present groups."""
     groups = scheduler.optimizer.param_groups
     start = f'initial_{getattr(scheduler, "param_name", "lr")}'
     for key in vars(scheduler).keys() & _START_LISTS:

@@ -6,7 +6,7 @@ before. So where the config has changed, it is started afresh and replayed up to
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -14,11 +14,11 @@ from mmengine.optim import BaseOptimWrapper
 
 from ..checks import ConfigError
 from ..compat.schedulers import PROGRESS_KEYS, ParamScheduler, stepped
-from ..logs import log_resume, warn
+from ..logs import log_resume
 from ..schedulers.base import ClosedFormScheduler
 from ..schedulers.kinds import kind_of_state, mismatch
 from ..schedulers.replay import iterate, waits_for_validation
-from ..update.part import Part
+from ..update.controller import Controller
 from ..update.wrappers import real_groups
 from .by_name import saved_names
 from .rule import start_values
@@ -52,13 +52,12 @@ def _arguments(scheduler: ParamScheduler) -> set[str]:
     return {name for init in constructors for name in inspect.signature(init).parameters}
 
 
-def _changed_settings(scheduler: ParamScheduler, then: Mapping, now: Mapping) -> Iterator[str]:
+def _edited_settings(scheduler: ParamScheduler, then: Mapping, now: Mapping) -> dict[str, Any]:
     keys = then.keys() & now.keys()
     if then.get('has_stepped'):
         keys &= _arguments(scheduler) | {'kind'}
-    for key, value in now.items():
-        if key in keys and not callable(value) and repr(then[key]) != repr(value):
-            yield f'{now["kind"]} {key} {then[key]} -> {value}'
+    settings = {key: value for key, value in now.items() if key in keys and not callable(value)}
+    return {key: value for key, value in settings.items() if repr(then[key]) != repr(value)}
 
 
 def _same_starts(then: Sequence[Mapping], now: Sequence[Mapping]) -> bool:
@@ -74,75 +73,79 @@ def _same_starts(then: Sequence[Mapping], now: Sequence[Mapping]) -> bool:
     return all(starts in before for starts in after) and all(starts in after for starts in before)
 
 
-class Replay(Part):
-    """Compares the saved schedule with the config's, and replays the config's if they differ.
+class Replay:
+    """Compares the saved schedule with the config's. A call replays the config's if they differ.
 
-    Make it before the wrapper's state is loaded. Add it to the controller if the run resumes.
+    Make it before the wrapper's state is loaded.
 
     Args:
         wrapper: The wrapper, as the config has built it.
         schedulers: Its schedulers, likewise.
+        saved: The checkpoint's states of the schedulers.
         then: What `describe` said of the saved run.
-        changes: Differences from the saved run that the caller already knows of.
+        change: A difference from the saved run that the caller already knows of.
         new_schedule: Follow the config whatever was saved.
 
     Attributes:
-        replays: If true, the Runner must load `fresh_states` in place of the saved ones.
+        states: What the Runner must load in place of `saved`.
     """
-
-    name = 'replay'
 
     def __init__(
         self,
         wrapper: BaseOptimWrapper,
         schedulers: Sequence[ParamScheduler],
+        saved: Sequence[Mapping],
         then: Mapping[str, list],
-        changes: Sequence[str],
+        change: str | None,
         new_schedule: bool,
     ) -> None:
-        self.schedulers = schedulers
-        self.fresh_states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
-        now = describe(self.fresh_states, real_groups(wrapper))
-        self.cool_downs = [s for s in schedulers if getattr(s, 'from_present', False)]
+        self.controller, self.schedulers = Controller.of(wrapper), schedulers
+        fresh = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
+        now = describe(fresh, real_groups(wrapper))
+        self.has_cool_down = any(getattr(s, 'from_present', False) for s in schedulers)
         self.has_saved_lr = bool(then['groups'])
-        self.changes = list(changes)
-        if len(then['schedulers']) != len(schedulers):
+        self.changes, self.refusal = [change] if change else [], None
+        pairs = list(zip(schedulers, then['schedulers'], now['schedulers']))
+        edits = [_edited_settings(*pair) for pair in pairs]
+        if has_other_count := len(then['schedulers']) != len(schedulers):
             self.changes.append(f'{len(then["schedulers"])} -> {len(schedulers)} schedulers')
-        other_kinds = []
-        for scheduler, before, after in zip(schedulers, then['schedulers'], now['schedulers']):
-            self.changes += _changed_settings(scheduler, before, after)
-            if before['kind'] != after['kind']:
-                other_kinds.append((before['kind'], after['kind']))
-        # A cool-down is meant to replace other schedulers, so it needs no --new-schedule.
-        is_refused = other_kinds and not new_schedule and not self.cool_downs
-        self.other_kind = other_kinds[0] if is_refused else None
+        for (_, before, after), edit in zip(pairs, edits):
+            self.changes += [f'{after["kind"]} {k} {before[k]} -> {after[k]}' for k in edit]
+        other_kinds = [(a['kind'], b['kind']) for _, a, b in pairs if a['kind'] != b['kind']]
+        # If only some groups were edited, the others keep their saved values through the replay.
+        may_keep = not self.changes and not new_schedule
+        self.is_unchanged = [may_keep and group in then['groups'] for group in now['groups']]
         if new_schedule:
             self.changes = ['a new schedule was asked for']
-        # If only some groups were edited, the others keep their saved values through the replay.
-        self.is_unchanged = [not self.changes and g in then['groups'] for g in now['groups']]
-        if not new_schedule and not _same_starts(then['groups'], now['groups']):
+        elif not _same_starts(then['groups'], now['groups']):
             self.changes.append('the groups or their start values')
-        # ReduceOnPlateau depends on past validation results, which a replay does not have.
-        can_replay = new_schedule or not any(map(waits_for_validation, schedulers))
-        self.replays = bool(other_kinds or (self.changes and can_replay))
+        # ReduceOnPlateau depends on past validations, so it takes its edits without a replay.
+        has_plateau = any(map(waits_for_validation, schedulers)) and bool(saved)
+        self.replays = bool(new_schedule or other_kinds or (self.changes and not has_plateau))
+        self.states = fresh if self.replays else [{**s, **edit} for s, edit in zip(saved, edits)]
         self.fresh_values = list(map(_scheduled_values, wrapper.param_groups))
-
-    def on_start(self) -> None:
-        self.controller.remove(self)
-        changes = '; '.join(self.changes)
-        if self.other_kind:
-            raise ConfigError(mismatch(*self.other_kind))
-        if self.replays:
-            log_resume(f"Resuming on the config's schedule, which differs: {changes}.")
-            self._replay()
-        elif changes and not self._is_cooling_down():
-            warn(
-                'ReduceOnPlateau cannot be replayed, so the schedulers keep their saved settings, '
-                f"not the config's: {changes}. --new-schedule starts them afresh."
+        if new_schedule or self.has_cool_down:  # a cool-down is meant to replace other schedulers
+            return
+        stepwise = (
+            s for s in compress(schedulers, edits) if not isinstance(s, ClosedFormScheduler)
+        )
+        if other_kinds:
+            self.refusal = mismatch(*other_kinds[0])
+        elif has_plateau and (has_other_count or not all(map(waits_for_validation, stepwise))):
+            self.refusal = (
+                f'The schedule has changed ({"; ".join(self.changes)}), and cannot be replayed '
+                'beside ReduceOnPlateau. Undo that, or pass --new-schedule to forget its cuts.'
             )
 
-    def _is_cooling_down(self) -> bool:
-        return any(s.window()[0] <= self.controller.clock.iteration for s in self.cool_downs)
+    def __call__(self) -> None:
+        if self.refusal:
+            raise ConfigError(self.refusal)
+        if self.changes:
+            log_resume(
+                f"Resuming on the config's schedule, which differs: {'; '.join(self.changes)}."
+            )
+        if self.replays:
+            self._replay()
 
     def _replay(self) -> None:
         clock, groups = self.controller.clock, self.schedulers[0].optimizer.param_groups
@@ -153,7 +156,7 @@ class Replay(Part):
             group.update(values)
         is_closed_form = all(isinstance(s, ClosedFormScheduler) for s in self.schedulers)
         # Without a saved lr, a cool-down must pass through `begin` to learn where it started.
-        if is_closed_form and (self.has_saved_lr or not self.cool_downs):
+        if is_closed_form and (self.has_saved_lr or not self.has_cool_down):
             for scheduler in sorted(self.schedulers, key=lambda s: s.window()):
                 scheduler.catch_up()
         else:

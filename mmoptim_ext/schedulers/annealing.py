@@ -1,21 +1,18 @@
 """The lr and weight-decay schedulers."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from mmengine.optim import BaseOptimWrapper
-from mmengine.optim.scheduler.param_scheduler import INF
 from mmengine.registry import PARAM_SCHEDULERS
 from torch.optim import Optimizer
 
 from ..checks import ConfigError, count, flag, number
-from ..logs import warn
 from ..registry import register
 from ..update.wrappers import real_groups
 from .base import ClosedFormScheduler, Overwrite, unit_hint
-from .cool_down import ORIGIN, CoolDowns
 from .curves import progress_at, warmup_annealing
+from .owner import ORIGIN
 from .windows import stop
 
 
@@ -24,17 +21,17 @@ class WarmupAnnealingLR(ClosedFormScheduler):
     """A linear warm-up, then `curve`. Every group's start lr is scaled by the same factor.
 
     Args:
-        curve: A name in CURVES, `dict(type=...)`, or a function of progress.
         warmup: Steps of warm-up, in the unit of `begin` and `end`.
         warmup_ratio: The same, as a share of the span.
         start_ratio: The factor at the first step of the warm-up.
         end_ratio: The factor where the curve ends.
-        endpoint: Whether the last step lands on the end value, or the one after it.
-        groups: Names that rules gave to groups. By default, all with no schedule of their own.
-        per_update: Count optimizer updates, not iterations.
+        start_lr, end_lr: In place of those factors, one lr for all groups, as in timm.
+        warmup_prefix: False lets the curve start at `begin`, hidden by the warm-up, as in timm.
         from_present: Start the curve from the lr that each group has at `begin`, and end the
             schedules that set it until then. On a resume after `begin`, a curve that the saved
             run was not following starts at the checkpoint's step.
+        **shared: `curve`, `endpoint`, `groups`, `per_update`, and MMEngine's `begin`, `end` and
+            `by_epoch`; see `ClosedFormScheduler`.
     """
 
     _lengths = ('warmup',)
@@ -44,20 +41,15 @@ class WarmupAnnealingLR(ClosedFormScheduler):
         self,
         optimizer: BaseOptimWrapper | Optimizer,
         *,
-        curve: Any = 'cosine',
         warmup: int = 0,
         warmup_ratio: float | None = None,
         start_ratio: float = 0.0,
         end_ratio: float = 0.0,
-        endpoint: bool = False,
-        groups: str | Sequence[str] | None = None,
-        per_update: bool = False,
-        begin: int = 0,
-        end: int = INF,
-        last_step: int = -1,
-        by_epoch: bool = True,
-        verbose: bool = False,
+        start_lr: float | None = None,
+        end_lr: float | None = None,
+        warmup_prefix: bool = True,
         from_present: bool = False,
+        **shared: Any,
     ) -> None:
         if not number('warmup', warmup).is_integer():
             raise ConfigError(
@@ -76,24 +68,12 @@ class WarmupAnnealingLR(ClosedFormScheduler):
             )
         self.start_ratio = number('start_ratio', start_ratio, at_most=1)
         self.end_ratio = number('end_ratio', end_ratio, at_most=1)
-        super().__init__(
-            optimizer,
-            'lr',
-            curve=curve,
-            endpoint=endpoint,
-            groups=groups,
-            per_update=per_update,
-            begin=begin,
-            end=end,
-            last_step=last_step,
-            by_epoch=by_epoch,
-            verbose=verbose,
-        )
-
-    def _register(self) -> None:
-        super()._register()
-        if self.from_present:
-            self.controller.add(CoolDowns())
+        self.start_lr = number('start_lr', start_lr or 0)
+        self.end_lr = number('end_lr', end_lr or 0)
+        if (self.start_lr and self.start_ratio) or (self.end_lr and self.end_ratio):
+            raise ConfigError('Give start_lr or start_ratio, and end_lr or end_ratio, not both.')
+        self.warmup_prefix = flag('warmup_prefix', warmup_prefix)
+        super().__init__(optimizer, 'lr', **shared)
 
     def _check(self) -> None:
         super()._check()
@@ -102,39 +82,45 @@ class WarmupAnnealingLR(ClosedFormScheduler):
                 f'The warmup ({self.warmup}) is longer than the span from begin to end '
                 f'({self.span}).{unit_hint(self.by_epoch)}'
             )
-        if self.ends_early() and not self._factor(self.span, self.span):
-            warn(
-                f'WarmupAnnealingLR reaches lr 0 at step {self.end}, and the run goes on after it.'
+        clock = self.controller.clock
+        has_long_steps = self.by_epoch and (clock.epoch_length or 1) > 1
+        starts_at_zero = self._warmup_steps(self.span) and not self.value(1.0, 0, self.span)
+        if has_long_steps and starts_at_zero and clock.iteration <= self.window()[0]:
+            raise ConfigError(
+                'WarmupAnnealingLR counts epochs, so its warm-up would spend a whole one at lr 0. '
+                'Add convert_to_iter_based=True, which changes the lr at every iteration.'
             )
-        if self.by_epoch and self._warmup_steps(self.span) and not self.start_ratio:
-            warn(
-                'WarmupAnnealingLR counts epochs, so the whole first epoch has lr 0. Add '
-                'convert_to_iter_based=True, or a start_ratio.'
-            )
+
+    def is_constant(self) -> bool:
+        return super().is_constant() and not self._warmup_steps(self.span)
 
     def _warmup_steps(self, span: int) -> int:
         return self.warmup or round(self.warmup_ratio * span)
 
     def _saved_settings(self) -> dict[str, Any]:
         keys = ('warmup', 'warmup_ratio', 'start_ratio', 'end_ratio', 'per_update', 'from_present')
-        return super()._saved_settings() | {key: getattr(self, key) for key in keys}
+        # A saved cool-down is recognized by its settings, so these count only if they are used.
+        unused = dict(start_lr=0, end_lr=0, warmup_prefix=True)
+        used = [key for key, value in unused.items() if getattr(self, key) != value]
+        return super()._saved_settings() | {key: getattr(self, key) for key in (*keys, *used)}
 
-    def _factor(self, step: int, span: int) -> float:
-        return warmup_annealing(
+    def value(self, peak: float, step: int, span: int) -> float:
+        """Return the lr of a group with this peak. A peak of 0 stays 0."""
+        return peak and peak * warmup_annealing(
             step,
             span,
             curve=self.curve,
             warmup=self._warmup_steps(span),
-            start_ratio=self.start_ratio,
-            end_ratio=self.end_ratio,
+            start_ratio=self.start_ratio or self.start_lr / peak,
+            end_ratio=self.end_ratio or self.end_lr / peak,
             endpoint=self.endpoint,
+            warmup_prefix=self.warmup_prefix,
         )
 
     def _values(self, groups: list[dict[str, Any]], step: int, span: int) -> list[float]:
         if self.from_present:
             return [self._from_origin(group, step, span) for group in groups]
-        factor = self._factor(step, span)
-        return [group['initial_lr'] * factor for group in groups]
+        return [self.value(group['initial_lr'], step, span) for group in groups]
 
     # The rest serves `from_present`.
 
@@ -146,7 +132,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
         origin = group[ORIGIN]
         # If the config's lr was edited during the cool-down, the curve is scaled with it.
         scale = group['initial_lr'] / origin['initial_lr'] if origin['initial_lr'] else 1.0
-        return origin['lr'] * scale * self._factor(step - origin['step'], span - origin['step'])
+        return self.value(origin['lr'] * scale, step - origin['step'], span - origin['step'])
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -158,10 +144,6 @@ class WarmupAnnealingLR(ClosedFormScheduler):
 
     def lacks_origin(self, group: dict[str, Any]) -> bool:
         return 0 <= self.position < self.span and not self._has_origin(group)
-
-    def is_in_charge(self) -> bool:
-        """Has it begun, or is there no schedule to set the lr until it does?"""
-        return self.position >= 0 or not self.predecessors
 
     def start(self) -> None:
         if self.from_present and not self._has_started and not self.has_loaded_state:
@@ -186,38 +168,14 @@ class AnnealingWeightDecay(ClosedFormScheduler):
 
     Args:
         final_weight_decay: Where a group with the optimizer's own decay ends.
-        curve, endpoint, groups, per_update: As for `WarmupAnnealingLR`.
+        **shared: As for `WarmupAnnealingLR`.
     """
 
     def __init__(
-        self,
-        optimizer: BaseOptimWrapper | Optimizer,
-        final_weight_decay: float,
-        *,
-        curve: Any = 'cosine',
-        endpoint: bool = False,
-        groups: str | Sequence[str] | None = None,
-        per_update: bool = False,
-        begin: int = 0,
-        end: int = INF,
-        last_step: int = -1,
-        by_epoch: bool = True,
-        verbose: bool = False,
+        self, optimizer: BaseOptimWrapper | Optimizer, final_weight_decay: float, **shared: Any
     ) -> None:
         self.final_weight_decay = number('final_weight_decay', final_weight_decay)
-        super().__init__(
-            optimizer,
-            'weight_decay',
-            curve=curve,
-            endpoint=endpoint,
-            groups=groups,
-            per_update=per_update,
-            begin=begin,
-            end=end,
-            last_step=last_step,
-            by_epoch=by_epoch,
-            verbose=verbose,
-        )
+        super().__init__(optimizer, 'weight_decay', **shared)
 
     def _saved_settings(self) -> dict[str, Any]:
         return super()._saved_settings() | {'final_weight_decay': self.final_weight_decay}

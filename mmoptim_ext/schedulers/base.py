@@ -11,12 +11,14 @@ from torch.optim import Optimizer
 from ..checkpoints.version import FORMAT_VERSION, check_version
 from ..checks import ConfigError, count, flag, number, read_numbers, refuse_unknown, strings
 from ..compat.schedulers import ParamScheduler, show_progress
-from ..logs import log, warn
+from ..logs import log
 from ..update.controller import Controller
 from ..update.wrappers import real_groups
-from .curves import build_curve
+from .curves import build_curve, constant
 from .kinds import kind_of_state, mismatch
-from .windows import Overlaps, ends_after_one_epoch, resolve_overlaps
+from .mistakes import REGISTER, ends_after_one_epoch
+from .owner import Schedules
+from .windows import resolve_overlaps
 
 #: Which groups get the schedule's value. 'untouched' spares those that a hook or another
 #: schedule has changed since this one last wrote to them.
@@ -24,7 +26,15 @@ Overwrite = Literal['all', 'untouched', 'none']
 
 
 class ClosedFormScheduler(ParamScheduler):
-    """Sets each group's `param_name` from its start value and the step. See the subclasses."""
+    """Sets each group's `param_name` from its start value and the step.
+
+    Args:
+        curve: A name in CURVES, `dict(type=...)`, or a function of progress.
+        endpoint: Whether the last step lands on the end value, or the one after it.
+        groups: Names that rules gave to groups. By default, all with no schedule of their own.
+        per_update: Count optimizer updates, not iterations.
+        begin, end, last_step, by_epoch, verbose: As in MMEngine.
+    """
 
     #: The arguments, beside `begin` and `end`, that count steps.
     _lengths: tuple[str, ...] = ()
@@ -38,15 +48,15 @@ class ClosedFormScheduler(ParamScheduler):
         optimizer: BaseOptimWrapper | Optimizer,
         param_name: str,
         *,
-        curve: Any,
-        endpoint: bool,
-        groups: str | Sequence[str] | None,
-        per_update: bool,
-        begin: int,
-        end: int,
-        last_step: int,
-        by_epoch: bool,
-        verbose: bool,
+        curve: Any = 'cosine',
+        endpoint: bool = False,
+        groups: str | Sequence[str] | None = None,
+        per_update: bool = False,
+        begin: int = 0,
+        end: int = INF,
+        last_step: int = -1,
+        by_epoch: bool = True,
+        verbose: bool = False,
     ) -> None:
         self.curve = build_curve(curve)
         self.endpoint = flag('endpoint', endpoint)
@@ -69,25 +79,25 @@ class ClosedFormScheduler(ParamScheduler):
         if not any(param_name in group for group in real_groups(optimizer)):
             raise ConfigError(f'{type(self).__name__}: this optimizer has no {param_name}.')
 
-        self.optimizer, self.param_name = optimizer, param_name
+        # MMEngine's __init__ is left out, so that `has_stock_scheduler` does not count ours.
+        self.optimizer, self.param_name, self.verbose = optimizer, param_name, verbose
         self.begin, self.end, self.by_epoch = begin, end, flag('by_epoch', by_epoch)
         self.controller = Controller.of(optimizer)
         self.excluded_groups: set[str] = set()  # named groups that have a schedule of their own
-        self.has_successor = False
         self.predecessors: list[ParamScheduler] = []  # those that `from_present` takes over from
-        self._calls = last_step  # iterations or epochs so far
         self._written: dict[int, float] = {}  # the last values, by the group's index
         self._check()
-        self._scale_base_lr_group()
         self._register()
         # A scheduler that this one replaces may still be alive, so conflicts raise only later.
         resolve_overlaps(self.controller.schedulers(), self.controller.clock)
-        super().__init__(optimizer, param_name, begin, end, -1, by_epoch, verbose)
+        start = f'initial_{param_name}'
+        self.base_values = [g.setdefault(start, g[param_name]) for g in optimizer.param_groups]
+        self.seek(last_step + 1)
         self._overwrites_at_start = True
 
     def _register(self) -> None:
-        self.controller.sign_in(self)
-        self.controller.add(Overlaps())
+        self.controller.register_schedulers(self, complete=False)
+        Schedules.of(self.controller)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -124,10 +134,9 @@ class ClosedFormScheduler(ParamScheduler):
 
     def _check(self) -> None:
         """Raise ConfigError for what would go wrong later in the run."""
-        if self.by_epoch and self.end == 1:  # the iteration loop counts as one epoch
-            warn(f'{type(self).__name__} has a single step, so nothing anneals.{unit_hint(True)}')
         clock = self.controller.clock
-        if self._ends_at_epoch_one and clock.epoch_length == clock.max_iters and self.ends_early():
+        ends_early = self.window()[1] < (clock.max_iters or 0)
+        if self._ends_at_epoch_one and clock.has_epochs is False and ends_early:
             raise ConfigError(ends_after_one_epoch(type(self).__name__))
         for progress in (0.0, 0.25, 0.5, 0.75, 1.0):
             share = self.curve(progress)
@@ -135,6 +144,9 @@ class ClosedFormScheduler(ParamScheduler):
                 raise ConfigError(
                     f'The curve must be finite and >= 0, but at {progress} gives {share!r}.'
                 )
+
+    def is_constant(self) -> bool:
+        return self.curve is constant
 
     @property
     def calls_per_step(self) -> int:
@@ -151,23 +163,6 @@ class ClosedFormScheduler(ParamScheduler):
         """Return the first iteration that this schedule sets, and the one after its last."""
         scale = (self.controller.clock.epoch_length or 1) if self.by_epoch else self.calls_per_step
         return self.begin * scale, (self.begin + self.span) * scale
-
-    def ends_early(self) -> bool:
-        """Does the run go on after this schedule, with no other to take over?"""
-        clock = self.controller.clock
-        if self.has_successor or not clock.epoch_length:
-            return False
-        return self.window()[1] < (clock.max_iters or 0)
-
-    def _scale_base_lr_group(self) -> None:
-        """`auto_scale_lr` skips the group that is logged as `base_lr`. Scale it like the others."""
-        name, start = self.param_name, f'initial_{self.param_name}'
-        groups = real_groups(self.optimizer)
-        scaled = [group for group in groups if group.get(f'{name}_scale')]
-        for base in self.optimizer.param_groups[len(groups) :]:
-            if scaled and start not in base:
-                group = min(scaled, key=lambda g: abs(g[f'{name}_scale'] - 1))
-                base[name] = group.get(start, group[name]) / group[f'{name}_scale']
 
     def own_groups(self) -> dict[int, dict[str, Any]]:
         """Return the groups that this schedule sets, by index. The base-lr group has index -1."""
@@ -186,6 +181,9 @@ class ClosedFormScheduler(ParamScheduler):
 
     def _is_untouched(self, index: int, group: dict[str, Any]) -> bool:
         return self._written.get(index, group[self.param_name]) == group[self.param_name]
+
+    def _is_touched(self) -> bool:
+        return not all(self._is_untouched(*item) for item in self.own_groups().items())
 
     def apply(self, overwrite: Overwrite) -> None:
         """Work out the present step's values, and give them to the groups."""
@@ -210,8 +208,14 @@ class ClosedFormScheduler(ParamScheduler):
         self._overwrites_at_start = False
 
     def step(self) -> None:
-        if hasattr(self, '_overwrites_at_start'):  # not the call from MMEngine's __init__
-            self.controller.start()
+        self.controller.start()
+        is_active = 0 <= self.position < self.span - 1 and not self.from_present
+        if is_active and Schedules.of(self.controller).has_unregistered() and self._is_touched():
+            raise ConfigError(
+                f"{type(self).__name__} and one of MMEngine's schedulers would both set the "
+                f'{self.param_name}. Drop one, or give them windows (begin, end) that do not '
+                f'overlap. If your own code has changed the {self.param_name}, {REGISTER}'
+            )
         self.seek(self._calls + 1)
 
     def seek(self, calls: int) -> None:
@@ -238,7 +242,7 @@ class ClosedFormScheduler(ParamScheduler):
             version=FORMAT_VERSION,
             step=self._calls,
             by_epoch=self.by_epoch,
-            in_charge=all(self._is_untouched(*item) for item in self.own_groups().items()),
+            in_charge=not self._is_touched(),
             settings=read_numbers(self._saved_settings()),
         )
 
@@ -259,10 +263,8 @@ class ClosedFormScheduler(ParamScheduler):
         self._calls = state_dict['step']
         self.has_loaded_state = True
         is_within = self.position < self.span
-        in_charge = state_dict.get('in_charge')  # did the groups hold this schedule's values?
-        if in_charge is None:  # format 1
-            resolve_overlaps(self.controller.schedulers(search=True), self.controller.clock)
-            in_charge = is_within or not self.has_successor
+        # Did the groups hold this schedule's values? Format 1 does not say.
+        in_charge = state_dict.get('in_charge', is_within or not self.controller.clock.update)
         # Values that a hook or a later schedule had set come back with the optimizer's state.
         self._overwrites_at_start = in_charge or bool(changes and is_within)
         self.apply('all' if self._overwrites_at_start else 'none')

@@ -25,19 +25,18 @@ def constant(progress: float) -> float:
     return 1.0
 
 
+@CURVES.register_module()
 def sqrt(progress: float) -> float:
     return 1 - math.sqrt(progress)
 
 
 def build_curve(cfg: Any) -> Curve:
     """Return the curve for a name, a `dict(type=...)` or a function."""
-    # 'sqrt' stays out of the registry, so that users can still register their own under that name.
-    curves = {'sqrt': sqrt} | CURVES.module_dict
     cfg = dict(cfg) if isinstance(cfg, Mapping) else dict(type=cfg)
     if isinstance(name := cfg.get('type'), str):
-        if name not in curves:
-            raise unknown('curve', name, curves)
-        cfg['type'] = curves[name]
+        if name not in CURVES.module_dict:
+            raise unknown('curve', name, CURVES.module_dict)
+        cfg['type'] = CURVES.module_dict[name]
     return build(CURVES, cfg)
 
 
@@ -51,8 +50,6 @@ class WarmupStableDecay:
 
     def __call__(self, progress: float) -> float:
         left = min(1.0, (1 - progress) / self.decay_ratio)
-        if self.decay is linear:  # 1 - (1 - left) would change the last bit
-            return left
         # A root would turn a rounding error of 1e-16 at the start of the decay into 1e-8.
         return 1.0 if left > 1 - 1e-12 else self.decay(1 - left)
 
@@ -77,6 +74,7 @@ def warmup_annealing(
     start_ratio: float = 0.0,
     end_ratio: float = 0.0,
     endpoint: bool = False,
+    warmup_prefix: bool = True,
 ) -> float:
     """Return the factor on the peak lr: a linear rise to 1, then `curve` down to `end_ratio`.
 
@@ -87,4 +85,5 @@ def warmup_annealing(
         return start_ratio + (1 - start_ratio) * step / warmup
     if warmup == span:  # all warm-up: it ends at the peak, for the next schedule to take over
         return 1.0
-    return end_ratio + (1 - end_ratio) * curve(progress_at(step - warmup, span - warmup, endpoint))
+    start = warmup if warmup_prefix else 0
+    return end_ratio + (1 - end_ratio) * curve(progress_at(step - start, span - start, endpoint))

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..checkpoints.version import KEY, new_record, read_record
-from ..compat.schedulers import search_schedulers
 from ..compat.wrappers import count_call, counts_its_calls, never_compiled
 from ..grouping.groups import params_of
 from .clock import Clock
@@ -45,7 +44,7 @@ class Controller:
         self.skipping = self.is_bare_step = self.has_closure = False
         self._is_started = self._is_updating = self._knows_update_count = False
         self._schedulers: list[weakref.ref] = []
-        self._knows_all_schedulers = False
+        self.knows_all_schedulers = False
         self._unclaimed: dict[str, dict] = {}  # loaded states of parts that are not there yet
         # The attribute that each override hides, or None if it hides a method of the class.
         self._on_wrapper: dict[str, Any] = {}
@@ -113,7 +112,7 @@ class Controller:
         _restore(self.wrapper, self._on_wrapper)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict(_schedulers=[], _knows_all_schedulers=False, _on_optimizer={})
+        return vars(self) | dict(_schedulers=[], knows_all_schedulers=False, _on_optimizer={})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Put the optimizer's overrides back, as torch leaves them out of a copy."""
@@ -155,20 +154,18 @@ class Controller:
         """Return the groups, with the wrapper's base-lr group if it has one."""
         return (self.wrapper or self.optimizer).param_groups
 
-    def sign_in(self, *schedulers: Any, are_all: bool = False) -> None:
-        """Keep weak references to schedulers. `are_all` says that there are no others to find."""
-        known = [ref() for ref in self._schedulers]
+    def register_schedulers(self, *schedulers: Any, complete: bool = True) -> None:
+        """Make schedulers known, by weak references. `complete` says that there are no others.
+
+        Ours register themselves, and `SafeResumeHook` registers the Runner's.
+        """
+        known = self.schedulers()
         self._schedulers += [weakref.ref(s) for s in schedulers if s not in known]
-        self._knows_all_schedulers |= are_all
+        self.knows_all_schedulers |= complete
         self.restart()
 
-    def schedulers(self, search: bool = False) -> list[Any]:
-        """Return the known schedulers; with `search`, also stock ones that did not sign in."""
-        known = [scheduler for ref in self._schedulers if (scheduler := ref()) is not None]
-        if search and not self._knows_all_schedulers:
-            found = search_schedulers(*filter(None, (self.optimizer, self.wrapper)))
-            known += [scheduler for scheduler in found if scheduler not in known]
-        return known
+    def schedulers(self) -> list[Any]:
+        return [scheduler for ref in self._schedulers if (scheduler := ref()) is not None]
 
     def restart(self) -> None:
         """Have `on_start` called again before the next iteration."""
@@ -186,7 +183,7 @@ class Controller:
         clock = self.clock
         if self.wrapper is not None:
             clock.read_wrapper(self.wrapper)
-            if clock.epoch_length is None:
+            if clock.max_iters is None:
                 clock.read_message_hub()
         if not self._knows_update_count:  # none was saved, but the Runner knows the iteration
             clock.update = max(clock.update, clock.iteration // clock.accumulation)
@@ -310,6 +307,10 @@ class Controllers(dict[str, Controller]):
     def remove(self, part: Part) -> None:
         for controller in self.values():
             controller.remove(part)
+
+    def prepare_save(self) -> None:
+        for controller in self.values():
+            controller.prepare_save()
 
     def detach(self) -> None:
         for controller in self.values():

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 #: At every event, parts are called in this order.
 ORDER = (
     'kernel',  # update/kernel.py: the fused step
+    'release',  # update/release.py: a released tensor joins the optimizer
     'names',  # saved_state/by_name.py: saved state follows tensor names
     'values',  # saved_state/group_values.py: a resume uses the config's edited values
-    'overlaps',  # schedulers/windows.py: which schedule sets which group
-    'replay',  # saved_state/schedules.py: stock schedulers follow a changed config
+    'schedules',  # schedulers/owner.py: decides the lr at a start or a resume
     'modes',  # update/modes.py: a schedule-free optimizer's train and eval modes
     'rounding',  # update/rounding.py: warns of updates too small for half precision
     'freezing',  # update/freezing.py: discards the gradients of held tensors

@@ -125,7 +125,7 @@ class TwoOptimizerNet(ToyNet):
     'schedule',
     [
         dict(custom_hooks=[HOOK, SAFE]),
-        dict(param_scheduler=dict(type='WarmupAnnealingLR', warmup=1)),
+        dict(param_scheduler=dict(type='WarmupAnnealingLR', warmup=1, start_ratio=0.1)),
     ],
 )
 def test_each_of_several_optimizers_is_scheduled_and_resumed(tmp_path, schedule):

@@ -103,9 +103,7 @@ def test_changed_stock_schedulers_follow_the_config(tmp_path, runner_type):
 
 @pytest.mark.parametrize('order', [1, -1])
 def test_another_kind_of_scheduler_needs_new_schedule(tmp_path, order):
-    before, after = [dict(type='CosineAnnealingLR'), dict(type='WarmupAnnealingLR', warmup=1)][
-        ::order
-    ]
+    before, after = [dict(type='CosineAnnealingLR'), dict(type='WarmupAnnealingLR')][::order]
     train(tmp_path, param_scheduler=before)
     path = tmp_path / 'epoch_2.pth'
     with pytest.raises(ConfigError, match=f'{before["type"]} where the config has {after["type"]}'):
@@ -117,7 +115,7 @@ def test_another_kind_of_scheduler_needs_new_schedule(tmp_path, order):
 
 def test_load_from_takes_the_weights_and_no_progress(tmp_path):
     train(tmp_path, param_scheduler=STOCK)
-    scheduler = dict(type='WarmupAnnealingLR', warmup=1)
+    scheduler = dict(type='WarmupAnnealingLR', warmup=1, convert_to_iter_based=True)
     runner = train(
         tmp_path / 'b', load_from=str(tmp_path / 'epoch_2.pth'), param_scheduler=scheduler
     )

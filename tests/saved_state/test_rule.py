@@ -24,7 +24,7 @@ from toy_runs import (
     update,
 )
 
-from mmoptim_ext import ConfigError, load_checkpoint
+from mmoptim_ext import ConfigError, Controller, load_checkpoint
 
 SAFE = dict(type='SafeResumeHook')
 
@@ -87,6 +87,7 @@ class WarmsUpByHand(Hook):
 
 OPTIMIZER_TYPES = ['AdamW', 'Adam', 'SGD', 'RMSprop', 'Adagrad', 'NAdam', 'RAdam', 'Adadelta']
 OPTIMIZER_TYPES += ['ASGD', 'Adamax', 'FastLamb', 'Decides']
+ONE_CYCLE = dict(type='OneCycleLR', eta_max=0.02, by_epoch=False)
 SCHEDULES = [
     None,
     dict(type='WarmupAnnealingLR', warmup=3, by_epoch=False),
@@ -95,7 +96,7 @@ SCHEDULES = [
     dict(type='AnnealingWeightDecay', final_weight_decay=0.3, by_epoch=False),
     dict(type='MultiStepLR', milestones=[1, 2]),
     dict(type='CountingLR', by_epoch=False),
-    dict(type='OneCycleLR', eta_max=0.02, by_epoch=False),
+    ONE_CYCLE,
     dict(
         type='CosineRestartLR', periods=[9, 9], restart_weights=[1, 0.5], eta_min=0, by_epoch=False
     ),
@@ -130,6 +131,8 @@ def test_an_unchanged_config_changes_nothing(tmp_path, seed):
         train_cfg=dict(by_epoch=True, max_epochs=3),
         **VALIDATION,
     )
+    if overrides['param_scheduler'] is ONE_CYCLE:  # it would erase layer decay
+        overrides['optim_wrapper'] = optim('MAR', optimizer)
     explicit = runner_type == 'Runner' and rng.random() < 0.3
     if not explicit and rng.random() < 0.3:
         overrides['auto_scale_lr'] = dict(enable=True, base_batch_size=8)
@@ -229,6 +232,7 @@ def test_torchs_own_schedulers_are_refitted(lr, rules):
     with Messages() as messages:
         other.load_state_dict(copy.deepcopy(wrapper.state_dict()))
     other_scheduler.load_state_dict(scheduler.state_dict())
+    Controller.of(other).register_schedulers(other_scheduler)
     assert ('lr 0.01 -> 0.001' in messages.text) == (lr == 0.001)
     for factor in (0.5, 0.25):
         groups = other.optimizer.param_groups

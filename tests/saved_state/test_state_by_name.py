@@ -5,7 +5,7 @@ import torch
 from mmengine.optim import CosineAnnealingLR, OptimWrapper
 from toy_runs import Messages, ToyNet, assert_same_weights, build, update
 
-from mmoptim_ext import ConfigError
+from mmoptim_ext import ConfigError, Controller
 
 
 def moments(model, wrapper):
@@ -121,6 +121,7 @@ def test_nameless_state_goes_on_as_it_would_have(theirs, ours, frozen):
     new_wrapper, new_scheduler = start(switched, ours)
     new_wrapper.load_state_dict(saved(wrapper))
     new_scheduler.load_state_dict(scheduler.state_dict())
+    Controller.of(new_wrapper).register_schedulers(new_scheduler)
     go(model, wrapper, scheduler)
     go(switched, new_wrapper, new_scheduler)
     assert_same_weights(switched, model, 1e-6)
@@ -137,6 +138,9 @@ def test_a_stock_scheduler_reaches_every_group_after_one_group_became_many():
     other_scheduler = CosineAnnealingLR(other, end=4)
     other.load_state_dict(saved(wrapper))
     other_scheduler.load_state_dict(scheduler.state_dict())
+    with pytest.raises(ConfigError, match='register_schedulers'):
+        update(model, copy.deepcopy(other))
+    Controller.of(other).register_schedulers(other_scheduler)
     update(model, other)
     other_scheduler.step()
     groups = other.optimizer.param_groups

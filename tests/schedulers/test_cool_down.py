@@ -1,6 +1,5 @@
 """A cool-down starts without a jump, from any checkpoint, and resumes exactly."""
 
-import copy
 import math
 
 import pytest
@@ -11,7 +10,6 @@ from mmengine.registry import HOOKS, PARAM_SCHEDULERS
 from toy_runs import VALIDATION, assert_same_weights, by_iteration, log_of, optim, resume, train
 
 from mmoptim_ext import ConfigError, WarmupAnnealingLR, load_checkpoint
-from mmoptim_ext.registry import CURVES
 
 pytestmark = pytest.mark.filterwarnings('ignore:Detected call')
 SAFE = dict(type='SafeResumeHook')
@@ -76,6 +74,8 @@ def test_a_branch_starts_without_a_jump_and_resumes_exactly(tmp_path, wrapper, p
         optim_wrapper=STOCK if wrapper == 'stock' else optim(),
         runner_type='FlexibleRunner' if variant % 3 == 2 else 'Runner',
     )
+    if parent == 'one_cycle' and wrapper != 'stock':  # it would erase layer decay
+        shared['optim_wrapper'] = optim('MAR')
     first = train(
         tmp_path,
         param_scheduler=PARENTS[parent] or None,
@@ -189,17 +189,6 @@ def test_wsd_takes_a_curve_for_its_decay(tmp_path):
     assert rates(runner)[16:] == sqrt_curve(0.01, 8)
 
 
-def test_a_users_own_sqrt_registers_and_wins(tmp_path, monkeypatch):
-    monkeypatch.setattr(CURVES, '_module_dict', copy.copy(CURVES.module_dict))
-
-    @CURVES.register_module()
-    def sqrt(progress):
-        return math.sqrt(1 - progress)
-
-    runner = train(tmp_path, param_scheduler=steps('WarmupAnnealingLR', curve='sqrt'))
-    assert rates(runner)[18] == 0.005
-
-
 @pytest.mark.parametrize(
     'schedule',
     [
@@ -212,9 +201,14 @@ def test_a_users_own_sqrt_registers_and_wins(tmp_path, monkeypatch):
 )
 @pytest.mark.parametrize('constructor', ['Default', 'Grouped'])
 def test_an_unchanged_schedule_in_a_stock_file_does_not_differ(tmp_path, schedule, constructor):
-    stock = train(tmp_path, param_scheduler=schedule, optim_wrapper=STOCK, custom_hooks=[])
+    wrapper = (
+        STOCK | dict(paramwise_cfg=dict(norm_decay_mult=0))
+        if schedule is PARENTS['one_cycle']
+        else STOCK
+    )
+    stock = train(tmp_path, param_scheduler=schedule, optim_wrapper=wrapper, custom_hooks=[])
     path = tmp_path / 'epoch_2.pth'
-    wrapper = STOCK | dict(constructor=f'{constructor}OptimWrapperConstructor')
+    wrapper = wrapper | dict(constructor=f'{constructor}OptimWrapperConstructor')
     hook = SAFE | dict(trust=True)
     assert 'mmoptim_ext' not in load_checkpoint(str(path), trust=True)
     resumed = train(

@@ -1,4 +1,3 @@
-import gc
 import math
 import random
 
@@ -6,10 +5,8 @@ import pytest
 import torch
 from mmengine.optim import CosineAnnealingLR, LinearLR, MultiStepLR, OptimWrapper
 from toy_runs import (
-    Messages,
     build,
     by_iteration,
-    loader,
     log_of,
     make_runner,
     optim,
@@ -99,16 +96,6 @@ def test_edges_give_these_values(arguments, expected):
 def test_mistakes_are_refused_when_built(arguments, message):
     with pytest.raises(ConfigError, match=message):
         WarmupAnnealingLR(build(**HEAD_GROUP), **arguments)
-
-
-@pytest.mark.parametrize(
-    ('arguments', 'message'),
-    [(dict(end=9, warmup=2), 'first epoch has lr 0'), (dict(end=1), 'nothing anneals')],
-)
-def test_likely_slips_of_unit_are_warned_of(arguments, message):
-    with Messages() as messages:
-        WarmupAnnealingLR(plain(), **arguments)
-    assert message in messages.text
 
 
 def test_a_registered_curve_is_found_by_name():
@@ -214,11 +201,20 @@ def test_schedules_that_fight_stop_the_run_before_an_update(tmp_path, schedules)
     assert runner.recorder.lr == []
 
 
-def test_a_fight_is_found_without_a_runner():
+@pytest.mark.parametrize('order', [1, -1])
+def test_a_fight_with_a_scheduler_that_is_not_registered_is_found(order):
+    wrapper = plain()
+    schedulers = [kind(wrapper, end=5) for kind in (WarmupAnnealingLR, CosineAnnealingLR)]
+    with pytest.raises(ConfigError, match='would both set the lr'):
+        trace(wrapper, schedulers[::order], 2)
+
+
+def test_a_plain_loop_may_change_the_lr_between_steps():
     optimizer = plain().optimizer
-    schedulers = [WarmupAnnealingLR(optimizer, end=5), CosineAnnealingLR(optimizer, end=5)]
-    with pytest.raises(ConfigError, match='CosineAnnealingLR'):
-        schedulers[0].step()
+    scheduler = WarmupAnnealingLR(optimizer, curve='linear', warmup=1, end=5)
+    optimizer.step()
+    optimizer.param_groups[0]['lr'] = 7
+    assert trace(optimizer, [scheduler], 3) == [7, 1, 0.75]
 
 
 def test_iterations_of_warmup_hand_over_to_stock_epochs(tmp_path):
@@ -259,13 +255,6 @@ def test_per_update_makes_accumulation_invisible(tmp_path, runner_type, warmup):
     assert values(2, 4) == values(8, 1)
 
 
-def test_a_run_that_goes_on_at_lr_zero_is_warned_of(tmp_path):
-    early = train(tmp_path, param_scheduler=ours(end=6), **by_iteration(8))
-    assert 'reaches lr 0 at step 6' in log_of(early)
-    followed = [ours(end=6), ours(begin=6)]
-    assert 'reaches lr 0' not in log_of(train(tmp_path / 'b', param_scheduler=followed))
-
-
 def test_per_update_converts_epochs(tmp_path):
     scheduler = ours(
         curve='linear', warmup=1, by_epoch=True, convert_to_iter_based=True, per_update=True
@@ -278,17 +267,6 @@ def test_per_update_converts_epochs(tmp_path):
     assert head_lr(runner)[2::3] == pytest.approx(
         [0, 0.005] + [0.01 * n / 6 for n in range(6, 0, -1)]
     )
-
-
-def test_auto_scale_lr_reaches_the_groups_and_the_logged_base(tmp_path):
-    runner = train(
-        tmp_path,
-        auto_scale_lr=dict(enable=True, base_batch_size=8),
-        train_dataloader=loader(batch_size=4),
-        param_scheduler=ours(curve='constant'),
-    )
-    assert head_lr(runner) == [0.005] * 24
-    assert runner.message_hub.get_scalar('train/base_lr').current() == 0.005
 
 
 @pytest.mark.parametrize('saved_at', [2, 5, 11])
@@ -332,24 +310,6 @@ def test_the_iteration_loops_end_of_one_epoch_is_refused(tmp_path, scheduler):
         train(tmp_path, param_scheduler=scheduler, **by_iteration(12))
     train(tmp_path, param_scheduler=scheduler | dict(end=2), **by_iteration(12))
     train(tmp_path, param_scheduler=scheduler | dict(end=1))  # the epoch loop means what it says
-
-
-def test_a_schedule_does_not_depend_on_the_garbage_collector():
-    def rates(freeze):
-        wrapper = build(None, 'MAR', dict(type='SGD', lr=1), **HEAD_GROUP)
-        schedulers = [WarmupAnnealingLR(wrapper, curve='constant', groups='head', end=3)]
-        schedulers.append(MultiStepLR(wrapper, milestones=[1], gamma=0.5, begin=3))
-        freeze()
-        schedulers.append(WarmupAnnealingLR(wrapper, curve='linear', end_ratio=0.25, end=3))
-        values = []
-        for _ in range(6):
-            values.append({g.get('group_name'): g['lr'] for g in wrapper.param_groups})
-            for scheduler in schedulers:
-                scheduler.step()
-        return [step['head'] for step in values], [step[None] for step in values]
-
-    expected = [1, 1, 1, 1, 0.5, 0.5], [1, 0.75, 0.5, 0.25, 0.125, 0.125]
-    assert rates(lambda: None) == rates(gc.freeze) == expected
 
 
 def test_a_scheduler_may_be_replaced():

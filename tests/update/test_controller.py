@@ -117,7 +117,7 @@ def test_detaching_leaves_nothing_behind():
     Controller.of(wrapper).detach()
     stock = OptimWrapper(torch.optim.AdamW(model.parameters()), clip_grad=dict(max_norm=1))
     assert vars(wrapper.optimizer).keys() == vars(stock.optimizer).keys()
-    assert vars(wrapper).keys() - vars(stock).keys() == {'plan', '_global_step'}
+    assert vars(wrapper).keys() - vars(stock).keys() == {'plan'}
     assert wrapper.clip_func is stock.clip_func
     assert not any(group['fused'] for group in wrapper.optimizer.param_groups)
     update(model, wrapper)

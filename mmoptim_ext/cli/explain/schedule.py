@@ -17,10 +17,11 @@ from ...compat.schedulers import ParamScheduler
 from ...hooks.annealing import LrWdAnnealingHook
 from ...registry import class_name, lookup
 from ...schedulers.base import ClosedFormScheduler
+from ...schedulers.mistakes import ends_after_one_epoch
+from ...schedulers.owner import Schedules
 from ...schedulers.replay import iterate, waits_for_validation
-from ...schedulers.windows import ends_after_one_epoch
+from ...update.controller import Controller
 from .explanation import Explanation, Member
-from .scheduler_checks import scheduler_warnings
 from .timing import (
     ASSUMED_NOTE,
     Duration,
@@ -79,9 +80,15 @@ def _build_schedulers(
         {'params': [torch.zeros(1)], **copy.deepcopy(group[0].settings())}
         for group in member.plan.groups()
     ]
+    if member.groups_built != len(groups):  # MMEngine's own groups record no factors
+        groups = [{key: g[key] for key in g if key != 'lr_scale'} for g in groups]
     optimizer = _NoOpOptimizer(groups, dict(member.defaults))
     wrapper = OptimWrapper(optimizer, accumulative_counts=member.accumulation)
-    wrapper.initialize_count_status(torch.nn.Module(), 0, duration.iterations)
+    controller = Schedules.of(Controller.of(wrapper)).controller
+    clock = controller.clock
+    clock.max_iters, clock.has_epochs = duration.iterations, bool(duration.epochs)
+    if not duration.assumed:  # a guess must not get a schedule refused
+        clock.epoch_length = duration.epoch_length if duration.epochs else duration.iterations
     epochs = duration.epochs or 1  # the iteration loop calls its whole run one epoch
     schedulers = []
     with DefaultScope.overwrite_default_scope(explanation.cfg.get('default_scope', 'mmengine')):
@@ -91,9 +98,10 @@ def _build_schedulers(
             cfg.setdefault('end', epochs if cfg.get('by_epoch', True) else duration.iterations)
             arguments = dict(optimizer=wrapper, epoch_length=duration.epoch_length)
             schedulers.append(PARAM_SCHEDULERS.build(cfg, default_args=arguments))
+        controller.register_schedulers(*schedulers)
         for hook in map(HOOKS.build, hooks_of(explanation.cfg, LrWdAnnealingHook)):
             schedulers += hook.build_schedulers(wrapper, duration.iterations, duration.epoch_length)
-    wrapper.get_lr()  # our schedulers set their first values at the first call of this
+    controller.start()
     return optimizer.param_groups, schedulers
 
 
@@ -103,18 +111,32 @@ def _why_not_built(error: Exception, duration: Duration | None) -> str:
     return f'The schedule cannot be built: {str(error).rstrip(".")}.{hint}'
 
 
+def _absolute_values(scheduler: ParamScheduler, member: Member) -> Iterator[str]:
+    """Published recipes rely on a floor that ignores the factors, so that is not refused."""
+    param = scheduler.param_name
+    factors = {getattr(group[0], f'{param}_scale', 1) for group in member.plan.groups()}
+    for key in ('eta_max', 'eta_min', 'min_values') if len(factors) > 1 else ():
+        if len(values := set(np.ravel(getattr(scheduler, key, None) or 0))) == 1 and any(values):
+            yield (
+                f"{type(scheduler).__name__}'s {key.removesuffix('s')}={values.pop():g} is the "
+                f'same for every group, so the {param} factors do not apply to it. They apply to '
+                "CosineAnnealingLR's eta_min_ratio, and to WarmupAnnealingLR."
+            )
+
+
 def check(explanation: Explanation) -> list[str]:
     """Build the schedulers without running them, and return warnings, also if that fails."""
-    duration, schedulers = None, []
+    duration, schedulers, found = None, [], []
     try:
         if (duration := measure_duration(explanation)) is None:
             return []
         for member in explanation.members:
             if member.plan.groups():
-                schedulers += _build_schedulers(explanation, member, duration)[1]
+                for scheduler in _build_schedulers(explanation, member, duration)[1]:
+                    schedulers.append(scheduler)
+                    found += _absolute_values(scheduler, member)
     except Exception as error:
         return [_why_not_built(error, duration)]
-    found = list(scheduler_warnings(schedulers, has_epochs=bool(duration.epochs)))
     if schedulers and not hooks_of(explanation.cfg, ParamSchedulerHook):
         found.append('No hook steps the schedulers: default_hooks.param_scheduler is missing.')
     for cfg in scheduler_cfgs(explanation, *explanation.members):

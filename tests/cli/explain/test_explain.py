@@ -247,7 +247,7 @@ def test_a_schedule_that_cannot_be_built_is_a_warning_until_it_is_drawn(run, tmp
 def test_a_scheduler_that_would_never_step_is_a_warning(run):
     loop = dict(by_epoch=False, max_iters=100)
     cfg = config(param_scheduler=dict(type='StepLR', step_size=10), train_cfg=loop)
-    assert 'StepLR never steps' in run(cfg, '--strict', status=1)
+    assert 'StepLR would never step' in run(cfg, '--strict', status=1)
 
 
 def test_a_schedule_that_the_iteration_loop_cuts_short_is_a_warning(run):

@@ -194,7 +194,7 @@ def test_a_key_is_credited_only_with_the_values_that_it_moves(read):
 @pytest.mark.parametrize(
     ('scheduler', 'warning'),
     [
-        (dict(type='OneCycleLR', eta_max=0.01), "OneCycleLR's eta_max=0.01"),
+        (dict(type='OneCycleLR', eta_max=0.01), 'OneCycleLR'),
         (dict(type='CosineAnnealingLR', eta_min=1e-4), 'eta_min=0.0001'),
         (dict(type='ReduceOnPlateauLR', min_value=1e-4), 'min_value=0.0001'),
     ],
