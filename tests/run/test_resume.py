@@ -58,7 +58,11 @@ def test_the_iteration_loop_resumes_bit_for_bit(tmp_path, runner_type):
     [
         STOCK,
         dict(type='MultiStepLR', milestones=[1, 3]),
-        dict(type='OneCycleLR', eta_max=0.05, by_epoch=False),
+        dict(
+            type='OneCycleLR',
+            eta_max=[0.05 / 2**n for n in (4, 4, 3, 3, 2, 2, 1, 1, 0, 0, 0)],
+            by_epoch=False,
+        ),
         dict(type='CosineAnnealingMomentum', eta_min=0.5),
         dict(type='ReduceOnPlateauLR', monitor='toy/loss', patience=9),
     ],

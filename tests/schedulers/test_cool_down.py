@@ -202,7 +202,7 @@ def test_wsd_takes_a_curve_for_its_decay(tmp_path):
 @pytest.mark.parametrize('constructor', ['Default', 'Grouped'])
 def test_an_unchanged_schedule_in_a_stock_file_does_not_differ(tmp_path, schedule, constructor):
     wrapper = (
-        STOCK | dict(paramwise_cfg=dict(norm_decay_mult=0))
+        STOCK | dict(paramwise_cfg=dict(custom_keys=dict(embed={})))
         if schedule is PARENTS['one_cycle']
         else STOCK
     )
