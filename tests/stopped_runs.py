@@ -20,6 +20,8 @@ from mmengine.registry import HOOKS
 from processes import run_ranks
 from toy_runs import Sends, by_iteration, loader, make_runner, write_config
 
+from mmoptim_ext.run.data.random_state import reseed
+
 # The iteration loop sleeps for two seconds between passes.
 mmengine.runner.loops.time = types.SimpleNamespace(sleep=lambda seconds: None)
 
@@ -80,10 +82,11 @@ def trained(work_dir, rank=0):
 
 @HOOKS.register_module(force=True)
 class ValidatesAside(Hook):
-    """Keeps validation from advancing the random generators, as our hook is documented to."""
+    """Gives validation random sequences of its own, as our hook is documented to."""
 
     def before_val(self, runner):
         self.states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        reseed(runner.iter)
 
     def after_val(self, runner):
         random.setstate(self.states[0])

@@ -6,6 +6,7 @@ import functools
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import forkserver
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from torch.utils.data._utils.signal_handling import _remove_worker_pids
 from torch.utils.data._utils.worker import _generate_state
 
 from .runners import replaced
+
+_fork_server = forkserver.ForkServer()
 
 
 def intercept(
@@ -70,6 +73,12 @@ def around_worker_start(
         return wrapper(loader, start) if loader.num_workers else start()
 
     return replaced(DataLoader, '_get_iterator', get_iterator)
+
+
+def own_fork_server() -> contextlib.AbstractContextManager:
+    """A fork server passes its blocked signals to all its children, so workers get their own."""
+    _fork_server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    return replaced(forkserver, 'connect_to_new_process', _fork_server.connect_to_new_process)
 
 
 def let_trainer_end_workers(iterator: Any) -> None:

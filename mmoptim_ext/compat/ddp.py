@@ -1,9 +1,28 @@
-"""DDP's reducer. Read in torch 2.1 and 2.13."""
+"""DDP's reducer, and the time-out of the process group. Read in torch 2.1 and 2.13."""
 
+from datetime import timedelta
+
+import torch.distributed as dist
+from mmengine.model import MMSeparateDistributedDataParallel
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .runners import replaced
+
+
+def group_timeout() -> timedelta:
+    """`init_process_group` gives its time-out to the store, whatever the back end."""
+    return dist.distributed_c10d._get_default_store().timeout
+
+
+def ddp_modules(model: nn.Module) -> dict[str, DistributedDataParallel]:
+    """MMEngine's wrapper for separate modules inherits from DDP, but only holds other DDPs."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, DistributedDataParallel)
+        and not isinstance(module, MMSeparateDistributedDataParallel)
+    }
 
 
 def rebuild_reducer(ddp: DistributedDataParallel) -> bool:
@@ -21,27 +40,27 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> bool:
     return True
 
 
-def bucket_order(model: nn.Module) -> list[int] | None:
-    """Return the places in `parameters()` of the tensors in DDP's buckets, once it has sorted them.
+def bucket_order(model: DistributedDataParallel) -> list[int]:
+    """Return the indices in `parameters()` of the tensors in DDP's buckets, once they are sorted.
 
     Every rank must call this.
     """
-    if not isinstance(model, DistributedDataParallel) or model.static_graph:
-        return None
+    if model.static_graph:
+        return []
     # The next forward pass would do the same.
     model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
     if not model._has_rebuilt_buckets:
-        return None
-    places = {param: index for index, param in enumerate(model.parameters())}
+        return []
+    indices = {param: index for index, param in enumerate(model.parameters())}
     buckets = model.reducer._get_zeros_like_grad_buckets()
-    return [places[param] for bucket in buckets for param in bucket.parameters()]
+    return [indices[param] for bucket in buckets for param in bucket.parameters()]
 
 
-def teach_bucket_order(model: nn.Module, order: list[int]) -> None:
+def teach_bucket_order(model: DistributedDataParallel, order: list[int]) -> None:
     """Run a backward pass, without the model, in which gradients arrive in this order."""
     params = list(model.parameters())
     trained = [index for index, param in enumerate(params) if param.requires_grad]
-    if not isinstance(model, DistributedDataParallel) or sorted(order) != trained:
+    if sorted(order) != trained:
         return
     # Autograd runs the newest operation first.
     with replaced(model.module, 'forward', lambda _: sum(params[i].sum() for i in order[::-1])):

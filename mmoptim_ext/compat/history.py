@@ -1,4 +1,4 @@
-"""Appends to MMEngine's history of a logged scalar in constant time. Read in 0.10.6 to 0.11.
+"""The insides of MMEngine's history of a logged scalar. Read in 0.10.6 to 0.11.
 
 `HistoryBuffer.update` copies the whole history, of up to a million values, in order to add one.
 """
@@ -49,3 +49,12 @@ def fast_updates() -> AbstractContextManager:
             stores[buffer] = _Store(buffer)
 
     return replaced(HistoryBuffer, 'update', update)
+
+
+def pickling_only_data() -> AbstractContextManager:
+    """Otherwise each buffer pickles all registered statistics, and loading those runs code."""
+
+    def state(buffer: HistoryBuffer) -> dict:
+        return {key: value for key, value in vars(buffer).items() if key != 'statistics_methods'}
+
+    return replaced(HistoryBuffer, '__getstate__', state)

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from ..checks import ConfigError
 from ..grouping.groups import params_of
-from ..logs import warn
 from ..update.engines import engine_of
 from ..update.modes import has_modes
 from ..update.part import Part
@@ -31,6 +30,7 @@ _WORKS_UNDER = {
     'mmoptim_ext.FastMuon': ('FSDP2',),
     'mmoptim_ext.ZeroShardedOptimizer': (),
     'torch.ZeroRedundancyOptimizer': (),
+    'torch.LBFGS': (),
     'deepspeed.DeepSpeedCPUAdam': _ALL_ENGINES,
     'deepspeed.FusedAdam': _ALL_ENGINES,
     'deepspeed.FusedLamb': (),
@@ -40,13 +40,13 @@ _WORKS_UNDER = {
 
 def require_elementwise(optimizer: Optimizer, cfg: Mapping[str, Any], engine: str) -> None:
     """Refuse an optimizer, built from `cfg`, whose step on pieces of tensors would be wrong."""
-    name, works = type(optimizer).__name__, True
+    name = type(optimizer).__name__
     if (engines := _declared_engines(type(optimizer))) is not None:
         works = engine in engines
     else:
         params = params_of(optimizer.param_groups)  # ZeRO-3 empties the groups between steps
         device = params[0].device if params else torch.device(get_device())
-        with _trial(name, engine):
+        with _trial(name, engine, f'works_under = ({engine!r},)'):
             works = _is_elementwise(OptimizerSpec(cfg), device)
     if not works:
         raise ConfigError(
@@ -59,9 +59,8 @@ def couples_tensors(spec: OptimizerSpec, device: torch.device) -> bool:
     """Say whether it keeps a statistic over all tensors, as Prodigy does for its step size."""
     if 'couples_tensors' in vars(spec.cls):  # not inherited, since a subclass may add clipping
         return spec.cls.couples_tensors
-    with _trial(spec.cls.__name__, 'ZeRO'):
+    with _trial(spec.cls.__name__, 'ZeRO', 'couples_tensors = False'):
         return not torch.equal(_reference(spec, device), _movement(spec, device, pull=1000.0))
-    return False
 
 
 def _declared_engines(cls: type) -> Collection[str] | None:
@@ -74,11 +73,14 @@ def _declared_engines(cls: type) -> Collection[str] | None:
 
 
 @contextlib.contextmanager
-def _trial(name: str, engine: str) -> Iterator[None]:
+def _trial(name: str, engine: str, declaration: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # optimizers raise all kinds
-        warn(f'Could not check that {name} works under {engine}, as a trial failed: {error}')
+        raise ConfigError(
+            f'Cannot check that {name} works under {engine}, as a trial step failed: {error}\n'
+            f'Use DDP. If you know that it works, set `{declaration}` in its class.'
+        ) from error
 
 
 def _is_elementwise(spec: OptimizerSpec, device: torch.device) -> bool:

@@ -1,15 +1,19 @@
 """What a checkpoint needs of the backward pass: unapplied gradients, and the order of DDP's sum."""
 
+import itertools
+from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from mmengine.optim import OptimWrapper
 from torch import Tensor
 
-from ..compat.ddp import bucket_order, teach_bucket_order
+from ..compat.ddp import bucket_order, ddp_modules, teach_bucket_order
 from ..compat.fsdp import is_sharded
 from ..compat.wrappers import set_inner_count
-from ..grouping.tensors import list_tensors
+from ..grouping.tensors import join, list_tensors
+from ..strategies.whole_state import WholeState
 from ..update.controller import Controller
 from ..update.engines import engine_of
 from ..update.guard import Guard
@@ -29,9 +33,16 @@ def is_inside_window(controller: Controller) -> bool:
 
 
 def can_save_gradients(controller: Controller) -> bool:
-    """FSDP and DeepSpeed accumulate in tensors of their own."""
+    """DeepSpeed and MMEngine's own FSDP strategy accumulate in tensors of their own."""
+    if isinstance(whole_state := controller.parts.get(WholeState.name), WholeState):
+        return whole_state.has_gradients
     is_stock = isinstance(controller.wrapper, OptimWrapper) and not engine_of(controller.wrapper)
     return is_stock and not any(map(is_sharded, controller.params()))
+
+
+def _pieces(controller: Controller) -> Mapping[Tensor, Any]:
+    whole_state = controller.parts.get(WholeState.name)
+    return whole_state.pieces if isinstance(whole_state, WholeState) else {}
 
 
 class Gradients(RunPart):
@@ -53,19 +64,22 @@ class Gradients(RunPart):
     def prepare_save(self) -> None:
         world_size, unfinished = self.runner.world_size, self._unfinished()
         trained = (p for c in unfinished.values() for p in c.params() if p.requires_grad)
-        if world_size > 1 and world_size * sum(p.nbytes for p in trained) > MOST_GRADIENT_BYTES:
-            self._means = {name: self._mean(self._params(c)) for name, c in unfinished.items()}
+        is_large = world_size * sum(p.nbytes for p in trained) > MOST_GRADIENT_BYTES
+        if (world_size > 1 and is_large) or any(map(_pieces, unfinished.values())):
+            self._means = {name: self._mean(c) for name, c in unfinished.items()}
 
-    def _mean(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The update averages over ranks in any case, so the mean is right up to rounding."""
+    def _mean(self, controller: Controller) -> dict[str, Tensor]:
+        """The update averages over ranks in any case. FSDP has already done so."""
+        params, pieces, means = self._params(controller), _pieces(controller), {}
         is_used = ranks.start_greatest(*(p.grad is not None for p in params.values()))()
-        means = {}
-        for (name, param), used in zip(params.items(), is_used):
-            if used:
+        for name, param in itertools.compress(params.items(), is_used):
+            if param in pieces:
+                mean = pieces[param].gather(param.grad, param.dtype)
+            else:
                 own = torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
                 mean = ranks.mean_to_main(own)
-                if self.runner.rank == 0:
-                    means[name] = mean.to(param.dtype)
+            if self.runner.rank == 0:
+                means[name] = mean.to('cpu', param.dtype)
         return means
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,6 +94,7 @@ class Gradients(RunPart):
                 accumulation=controller.clock.accumulation,
                 gradients=gradients,
                 is_mean=name in means,
+                is_rounded=name in means and not _pieces(controller),
                 guard=guard.window_state() if isinstance(guard, Guard) else None,
             )
         return windows
@@ -90,22 +105,36 @@ class Gradients(RunPart):
             return
         for name, controller in controllers(self.runner).items():
             window, accumulation = self.saved.get(name), controller.clock.accumulation
-            if window and window['accumulation'] == accumulation and not resume.is_refitted:
-                if window.get('is_mean'):
-                    window = window | dict(gradients=resume.of_rank_0(self.name)[name]['gradients'])
+            fits = window and window['accumulation'] == accumulation and not resume.is_refitted
+            if fits and can_save_gradients(controller):
+                if window.get('is_mean') or _pieces(controller):
+                    window = window | dict(gradients=self._saved_mean(resume.record, name))
                 self._restore(controller, window)
             elif window or (iteration % accumulation and iteration < self.runner.max_iters):
                 resume.report.inexact('the gradients of its last accumulation window are lost')
 
+    def _saved_mean(self, record: dict[str, Any], name: str) -> dict[str, Tensor]:
+        windows = [state[self.name][name] for state in record['ranks']]
+        if windows[0].get('is_mean'):
+            return windows[0]['gradients']
+        saved = [window['gradients'] for window in windows]  # by DDP, and FSDP resumes
+        return {key: sum(g.get(key, 0) for g in saved) / len(saved) for key in ChainMap(*saved)}
+
     def _restore(self, controller: Controller, window: dict[str, Any]) -> None:
         set_inner_count(controller.wrapper, window['count'])  # OptimWrapperDict does not set it
+        pieces = _pieces(controller)
         for name, param in self._params(controller).items():
-            if name in window['gradients']:
-                param.grad = window['gradients'][name].to(param, copy=True)
+            saved = window['gradients'].get(name)
+            if saved is not None and param in pieces:
+                saved = pieces[param].cut(dict(grad=saved)).get('grad')
+            if saved is not None and saved.is_sparse:
+                param.grad = saved.to(param, copy=True)
+            elif saved is not None:  # fused kernels need the weight's strides
+                param.grad = torch.empty_like(param).copy_(saved)
         if window['guard'] and isinstance(guard := controller.parts.get(Guard.name), Guard):
             guard.load_window_state(window['guard'])
         self.run.report.restored.append('the gradients of the unfinished accumulation window')
-        if window.get('is_mean'):
+        if window.get('is_rounded', window.get('is_mean')):
             self.run.report.inexact(
                 'the unfinished gradients were large, and were saved as their mean over ranks, '
                 'so the next update is right only up to rounding'
@@ -119,15 +148,23 @@ class Buckets(RunPart):
     """
 
     name = 'buckets'
-    order: list[int] | None = None
+
+    def __init__(self) -> None:
+        self._orders: dict[str, list[int]] = {}
+
+    def _wrappers(self) -> dict[str, Any]:
+        """The key is 'order' for the whole model, and 'order.NAME' for a part with its own DDP."""
+        return {join('order', name): ddp for name, ddp in ddp_modules(self.runner.model).items()}
 
     def prepare_save(self) -> None:
-        if self.order is None and self.runner.world_size > 2:
-            self.order = bucket_order(self.runner.model)
+        if self.runner.world_size > 2:
+            for key, ddp in self._wrappers().items():
+                self._orders[key] = self._orders.get(key) or bucket_order(ddp)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(order=self.order) if self.order else {}
+        return {key: order for key, order in self._orders.items() if order}
 
     def before_train(self) -> None:
-        if self.saved:
-            teach_bucket_order(self.runner.model, self.saved['order'])
+        for key, ddp in self._wrappers().items():
+            if key in self.saved:
+                teach_bucket_order(ddp, self.saved[key])

@@ -7,7 +7,7 @@ from typing import Any
 from mmengine.logging import HistoryBuffer
 
 from ..checks import some
-from ..compat.history import fast_updates
+from ..compat.history import fast_updates, pickling_only_data
 from ..logs import log
 from .part import RunPart
 
@@ -20,6 +20,7 @@ class History(RunPart):
 
     def attach(self, stack: ExitStack) -> None:
         stack.enter_context(fast_updates())
+        stack.enter_context(pickling_only_data())
         self._has_said = False
 
     def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:

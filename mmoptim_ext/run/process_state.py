@@ -3,18 +3,19 @@
 from collections import Counter
 from typing import Any
 
+import torch
 from mmengine.hooks import Hook
 
 from ..checkpoints import declared
 from ..checkpoints.foresight import checkpoint_hooks
 from ..compat.runners import acting_hook
-from .data.random_state import capture, restore
+from .data.random_state import capture, reseed, restore
 from .handover import controllers
 from .part import RunPart
 
 
 class RandomState(RunPart):
-    """Resumes the generators. Validation leaves them as they were, since a resume may skip it."""
+    """Resumes the generators. Validation has sequences of its own, since a resume may skip it."""
 
     name = 'random'
     _before_validation: dict | None = None
@@ -36,6 +37,11 @@ class RandomState(RunPart):
         if self.saved and self.run.repeats_epoch_start:
             restore(self.saved)
 
+    def before_train_iter(self) -> None:
+        # cuDNN's RNN dropout has a generator that cannot be saved. Setting torch's reseeds it.
+        if torch.backends.cudnn.deterministic:
+            restore(capture())
+
     def after_train_epoch(self) -> None:
         if self.run.has_epochs:
             self._at_epoch_start = capture()
@@ -44,6 +50,7 @@ class RandomState(RunPart):
         self._before_validation = capture()
         if self.saved and self.run.repeats_epoch_start:  # it is the one that the checkpoint missed
             restore(self.saved)
+        reseed(self.run.progress.iteration)
 
     def after_val(self) -> None:
         if self._before_validation is not None:

@@ -1,7 +1,6 @@
 """How ranks agree. They talk over a gloo group of their own, which needs no training device."""
 
 import contextlib
-import datetime
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -11,9 +10,9 @@ import torch.distributed as dist
 from mmengine.dist import all_gather_object, get_rank, get_world_size, is_main_process
 
 from ..checks import ConfigError
+from ..compat.ddp import group_timeout
 
 _Result = TypeVar('_Result')
-_TIMEOUT = datetime.timedelta(hours=2)  # the others wait while rank 0 writes a checkpoint
 _groups: weakref.WeakValueDictionary = weakref.WeakValueDictionary()  # torch keeps them alive
 
 
@@ -21,7 +20,7 @@ def _group() -> Any:
     key = id(dist.group.WORLD)
     if key not in _groups:
         try:
-            _groups[key] = dist.new_group(backend='gloo', timeout=_TIMEOUT)
+            _groups[key] = dist.new_group(backend='gloo', timeout=group_timeout())
         except RuntimeError as error:
             raise ConfigError(
                 'SafeResumeHook cannot connect the ranks over gloo. Set GLOO_SOCKET_IFNAME to the '

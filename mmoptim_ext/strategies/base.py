@@ -10,7 +10,6 @@ from torch import nn
 
 from ..checks import ConfigError, walk_nested
 from ..compat.strategies import DDPStrategy, SingleDeviceStrategy
-from ..logs import warn
 from ..registry import class_name
 from ..update.clipping import Clipping
 from ..update.controller import Controller
@@ -25,39 +24,33 @@ class ShardingStrategy(DDPStrategy):
 
     #: All ranks take part in a save, and a rank copies out only its own pieces of a loaded file.
     is_sharding = True
-    #: MMEngine's strategy for the same engine. It takes over where the state cannot be gathered.
-    stock: type | None = None
+    #: The strategy to advise where the state cannot be gathered.
+    alternative: str
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not self.distributed and 'RANK' not in os.environ:  # DeepSpeed can start from that
+        if not self.distributed:
             raise ConfigError(
                 f'{type(self).__name__} needs a launcher, also for one rank: use '
-                'tools/dist_train.sh. To train unsharded, pass --cfg-options strategy=None.'
+                'tools/dist_train.sh, or torchrun with --launcher pytorch. To train unsharded, '
+                'pass --cfg-options strategy=None.'
             )
 
     def prepare(self, model: nn.Module | dict, **kwargs: Any) -> Any:
         if hasattr(self, 'model'):  # a second call only returns the components
             return super().prepare(model, **kwargs)
         model = self.build_model(model)
-        obstacle = self._obstacle(model, kwargs.get('optim_wrapper') or {})
-        if obstacle is None:
-            super().prepare(model, **kwargs)
-            self._start_engine()
-            return super().prepare(model)
-        if self.stock is None:
-            raise ConfigError(f'{type(self).__name__} cannot run this config: {obstacle}.')
-        warn(
-            f"MMEngine's own {self.stock.__name__} runs this config, since {obstacle}. A resume "
-            'will not be exact.'
-        )
-        self.__class__ = self.stock  # the runner already holds this object
-        return self.prepare(model, **kwargs)
+        if obstacle := self._obstacle(model, kwargs.get('optim_wrapper') or {}):
+            raise ConfigError(
+                f'{type(self).__name__} cannot save this run: {obstacle}. Change that, or set '
+                f'strategy.type={self.alternative}.'
+            )
+        super().prepare(model, **kwargs)
+        self._start_engine()
+        return super().prepare(model)
 
     def _obstacle(self, model: nn.Module, optim_wrapper: Mapping[str, Any]) -> str | None:
         """Say why this run's state cannot be gathered by tensor, if it cannot."""
-        if not self.distributed:
-            return 'it names no launcher'
         nodes = (node for _, node in walk_nested(optim_wrapper) if isinstance(node, Mapping))
         if any('8bit' in class_name(node.get('type', '')) for node in nodes):
             return 'an 8-bit optimizer rounds its state in other blocks than it does unsharded'

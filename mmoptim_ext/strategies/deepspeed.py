@@ -37,7 +37,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
             `optim_wrapper` may stand for `gradient_clipping` and `gradient_accumulation_steps`.
     """
 
-    stock = DeepSpeedStrategy
+    alternative = "'mmengine.DeepSpeedStrategy', which does not resume exactly"
     model: Any
 
     def __init__(self, **kwargs: Any) -> None:

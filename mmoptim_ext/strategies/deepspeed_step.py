@@ -70,7 +70,7 @@ class EngineStep(WholeState):
     """
 
     def __init__(self, spec: OptimizerSpec) -> None:
-        self.spec = spec
+        self.spec, self.has_gradients = spec, False
         self.pieces: dict[Tensor, FlatPiece] = {}
         self._places: dict[Tensor, tuple[Tensor, slice]] = {}  # where the engine keeps each
 

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,11 +33,11 @@ from .whole_state import FlatPiece, MeshPiece, WholeState
 
 
 class _FullySharded(ShardingStrategy):
+    alternative = "'mmengine.FSDPStrategy', which takes no `units` and does not resume exactly"
+
     def __init__(self, *, units: str | Sequence[str] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = [units] if isinstance(units, str) else units
-        if units:
-            self.stock = None  # MMEngine's strategy has no such argument
 
     def _find_units(self, model: nn.Module) -> list[nn.Module]:
         """Return the modules to gather one at a time, inner ones first."""
@@ -76,7 +76,6 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
         **kwargs: As for `FSDPStrategy`, except that `state_dict_cfg` is only for reading folders.
     """
 
-    stock = FSDPStrategy
     model_wrapper: dict | None
 
     def _obstacle(self, model: nn.Module, optim_wrapper: Mapping[str, Any]) -> str | None:
@@ -97,7 +96,7 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
         self.model_wrapper = wrapper
         return super()._wrap_model(model)
 
-    def build_optim_wrapper(self, optim_wrapper: dict, model: nn.Module) -> BaseOptimWrapper:
+    def build_optim_wrapper(self, optim_wrapper: dict, model: Any) -> BaseOptimWrapper:
         if 'optimizer' not in optim_wrapper:
             raise ConfigError("MMEngine's FSDP wrapper steps one optimizer. Use FSDP2Strategy.")
         # MMEngine's default constructor would take each flattened weight for a vector.
@@ -114,7 +113,10 @@ class SafeFSDPStrategy(_FullySharded, FSDPStrategy):
                 span = slice(start, start + tensor.param.numel())
                 pieces[tensor.param] = FlatPiece(tensor.shape, span, group)
         self._add_clipping(wrapper, model)
-        Controller.of(wrapper).add(WholeState(pieces))
+        # Under `no_sync` each rank holds whole gradients, which a resume could not put back.
+        if has_gradients := not model.cpu_offload.offload_params:  # offloading needs `no_sync`
+            model.no_sync = nullcontext
+        Controller.of(wrapper).add(WholeState(pieces, has_gradients))
         return wrapper
 
     def _whole_weights(self, saving: bool) -> AbstractContextManager:

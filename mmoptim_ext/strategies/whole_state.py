@@ -99,10 +99,13 @@ class WholeState(Part):
 
     Args:
         pieces: What this rank holds of each tensor that is split.
+        has_gradients: Between iterations, each tensor's `grad` is its piece of the ranks' mean.
     """
 
-    def __init__(self, pieces: Mapping[Tensor, FlatPiece | MeshPiece]) -> None:
-        self.pieces = pieces
+    def __init__(
+        self, pieces: Mapping[Tensor, FlatPiece | MeshPiece], has_gradients: bool = True
+    ) -> None:
+        self.pieces, self.has_gradients = pieces, has_gradients
 
     def _by_index(self) -> dict[int, FlatPiece | MeshPiece]:
         params = enumerate(self.controller.params())

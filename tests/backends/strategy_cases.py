@@ -136,12 +136,6 @@ class ByExperts(mmengine.optim.DefaultOptimWrapperConstructor):
 
 
 @HOOKS.register_module(force=True)
-class NotesStrategy(Hook):
-    def after_train(self, runner):
-        NotesStrategy.ran = type(runner.strategy).__name__
-
-
-@HOOKS.register_module(force=True)
 class NotesScores(Hook):
     """All ranks write LoggerHook's file of scores at once, which now and then garbles it."""
 
@@ -259,6 +253,23 @@ def resumes_exactly(folder, engine):
     assert NotesScores.found['toy/loss'] == pytest.approx(score)
 
 
+def keeps_unfinished_gradients(folder, engine):
+    """The first epoch ends inside a window, and a validation follows. DDP takes the file too."""
+    same = dict(optim_wrapper=recipe(engine, wrapper=dict(CLIP, accumulative_counts=4)))
+    same |= dict(
+        VALIDATION,
+        default_hooks=dict(
+            checkpoint=dict(type='CheckpointHook', interval=1, save_best='toy/loss')
+        ),
+    )
+    whole = train(folder / 'whole', engine, **same)
+    assert_same_run(train(folder / 'resumed', engine, '--resume', first(whole), **same), whole)
+    assert_same_run(train(folder / 'ddp', 'ddp', '--resume', first(whole), **same), whole, 1e-5)
+    plain = train(folder / 'plain', 'ddp', **same)
+    assert_same_run(whole, plain, 1e-5)
+    assert_same_run(train(folder / 'back', engine, '--resume', first(plain), **same), whole, 1e-5)
+
+
 def follows_a_changed_config(folder, engine):
     """The lr, the schedule and the accumulation change, the last window is short, a layer thaws."""
     saved = first(folder.parent / f'matches_ddp-{engine}/own/run/epoch_2.pth')
@@ -324,7 +335,7 @@ def saves_on_a_signal(folder, engine):
     )
     with pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
         train(folder / 'own', engine, custom_hooks=[dict(type='Mishap', signal_at=1)], **same)
-    done = 2 if 'ddp' in engine else 4  # the others cannot save gradients, and finish the window
+    done = 4 if engine.startswith('zero') else 2  # DeepSpeed finishes the window first
     assert [path.name for path in folder.glob('own/run/*.pth')] == [f'resume_iter_{done}.pth']
     dist.barrier()
     resumed = train(folder / 'own', engine, '--resume', **same)
@@ -455,7 +466,7 @@ def opens_what_the_stock_fsdp_strategy_wrote(folder):
         assert_same_run(resumed, whole, 1e-6)
 
 
-def gives_way_to_the_stock_strategy(folder, engine):
+def advises_the_stock_strategy(folder, engine):
     """These configs train under MMEngine's strategy, and their state cannot be gathered."""
     eight_bit = dict(OPTIMIZERS['adamw'], type='ToyAdamW8bit')
     if engine == 'fsdp1':
@@ -471,7 +482,6 @@ def gives_way_to_the_stock_strategy(folder, engine):
         float32_gradients = dict(config=dict(data_types=dict(grad_accum_dtype='fp32')))
         cases = [
             dict(strategy=dict(type='DeepSpeedStrategy')),
-            dict(strategy=strategy | dict(type='mmengine.DeepSpeedStrategy')),
             dict(
                 model=dict(type='ExpertNet'),
                 optim_wrapper=dict(stock, constructor='ByExperts', optimizer=OPTIMIZERS['adamw']),
@@ -487,10 +497,11 @@ def gives_way_to_the_stock_strategy(folder, engine):
             dict(strategy=strategy, optim_wrapper=optim('MAR', None, stock)) | c for c in cases
         ]
     for index, case in enumerate(cases):
-        usual = dict(model=dict(type='ToyNet'), custom_hooks=[dict(type='NotesStrategy')])
+        case, name = dict(model=dict(type='ToyNet')) | case, f'mmengine.{strategy["type"]}'
+        assert f"set strategy.type='{name}'" in refusal(folder / str(index), engine, **case)
+        case['strategy'] = case['strategy'] | dict(type=name)
         with stock_step_on_gloo():
-            assert train(folder / str(index), engine, **usual | case).is_dir()
-        assert NotesStrategy.ran == strategy['type']
+            assert train(folder / str(index), engine, **case).is_dir()
 
 
 def stock_strategy_refuses_lamb(folder, engine):
@@ -523,13 +534,7 @@ def refuses(folder, engine):
         (dict(optim_wrapper=several), 'one optimizer'),
     ]
     cases = dict(
-        fsdp1=[
-            *flat,
-            (
-                with_strategy(model_wrapper=dict(use_orig_params=False)),
-                'use_orig_params',
-            ),
-        ],
+        fsdp1=flat,
         fsdp2=[
             flat[1],
             (with_optimizer('ToyAdamW8bit'), '8-bit'),

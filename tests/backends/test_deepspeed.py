@@ -25,7 +25,7 @@ OWN_CASES = dict(
         'matches_ddp:zero1:sgd',
         'offloads:zero2:1',
         'stock_strategy_refuses_lamb:zero2',
-        'gives_way_to_the_stock_strategy:zero2',
+        'advises_the_stock_strategy:zero2',
     ],
     zero3=['offloads:zero3:0.5'],
 )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from mmengine.optim import OptimWrapper
-from toy_runs import Messages, build
+from toy_runs import build
 
 from mmoptim_ext import ConfigError, FastLamb, FastMuon, ZeroShardedOptimizer
 from mmoptim_ext.compat.strategies import DeepSpeedOptimWrapper
@@ -34,13 +34,12 @@ class Vouched(Normalized):
 
 def accepts(cls, engine, **options):
     optimizer = cls([torch.nn.Parameter(torch.ones(2, 2))], **options)
-    with Messages() as messages:
-        try:
-            require_elementwise(optimizer, dict(type=cls, **options), engine)
-        except ConfigError as error:
-            assert f'{cls.__name__} needs whole tensors, but {engine}' in str(error)
-            return False
-    return 'unchecked' if 'Could not check' in messages.text else True
+    try:
+        require_elementwise(optimizer, dict(type=cls, **options), engine)
+    except ConfigError as error:
+        assert f'{cls.__name__} needs whole tensors, but {engine}' in str(error)
+        return False
+    return True
 
 
 @pytest.mark.parametrize(
@@ -76,8 +75,11 @@ def test_zero_is_refused_without_a_trial():
     assert accepts(ZeroShardedOptimizer, 'DeepSpeed', optimizer_type='AdamW') is False
 
 
-def test_an_optimizer_that_cannot_be_tried_is_said_to_be_unchecked():
-    assert accepts(torch.optim.SparseAdam, 'FSDP1') == 'unchecked'
+def test_an_optimizer_that_cannot_be_tried_is_refused_until_it_declares_the_answer():
+    optimizer = torch.optim.SparseAdam([torch.nn.Parameter(torch.ones(2, 2))])
+    with pytest.raises(ConfigError, match=r"set `works_under = \('FSDP1',\)`"):
+        require_elementwise(optimizer, dict(type=type(optimizer)), 'FSDP1')
+    assert accepts(type('Mine', (type(optimizer),), dict(works_under=('FSDP1',))), 'FSDP1')
 
 
 def test_an_engine_is_known_by_its_wrappers_class():

@@ -1,8 +1,10 @@
 """Whatever has `state_dict` and `load_state_dict` is restored: for each rank, in workers too."""
 
 import gc
+import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from mmengine.hooks import Hook
@@ -147,6 +149,27 @@ def test_a_hook_that_counts_sees_each_event_once(tmp_path, event, priority, loop
         assert 'CountsEvents acts after the hook that saved' in run.caveats[0]
     else:
         assert_exact(run, stock(tmp_path, **settings))
+
+
+class DrawsAfterValidation(Hook):
+    def __init__(self):
+        self.drawn = {}
+
+    def after_val_epoch(self, runner, metrics=None):
+        self.drawn[runner.iter] = np.random.rand(), random.random(), torch.rand(()).item()
+
+
+@pytest.mark.parametrize('loop', LOOPS)
+def test_each_validation_draws_new_numbers_which_a_resume_repeats(tmp_path, loop):
+    """Training itself draws nothing from numpy or from Python."""
+    settings = looping(loop, data(noise=0), val_interval=1 if loop == 'epochs' else 6) | VALIDATION
+    whole, parts = DrawsAfterValidation(), DrawsAfterValidation()
+    leg(tmp_path / 'whole', whole, **settings)
+    leg(tmp_path, parts, stop_after(6), **settings)
+    leg(tmp_path, parts, stop_after(8), resume=True, **settings)
+    leg(tmp_path, parts, resume=True, **settings)
+    assert len({number for drawn in whole.drawn.values() for number in drawn}) == 3 * 3
+    assert parts.drawn == whole.drawn
 
 
 @HOOKS.register_module(force=True)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
+from stopped_runs import leg, stop_after
 from toy_runs import log_of, train
 
 from mmoptim_ext import load_checkpoint
@@ -129,3 +130,15 @@ def test_a_checkpoint_keeps_what_a_log_window_reads(tmp_path, monkeypatch, windo
 
 def first(buffer, window_size):
     return buffer.data[0][0]
+
+
+def test_a_registered_statistic_stays_out_of_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(HistoryBuffer, '_statistics_methods', {})
+
+    @HistoryBuffer.register_statistics
+    def count(buffer):
+        return len(buffer.data[0])
+
+    leg(tmp_path, stop_after(8))
+    loss = leg(tmp_path, resume=True).runner.message_hub.get_scalar('train/loss')
+    assert loss.statistics('count') == 24

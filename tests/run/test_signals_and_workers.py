@@ -1,5 +1,7 @@
 """Signals to a whole job, and what becomes of its workers. Each job has its own process group."""
 
+import importlib
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -99,6 +101,29 @@ def test_a_signal_to_every_process_saves_under_any_loader(tmp_path, name, number
         run, oracle = leg(tmp_path / 'run', resume=True, **settings), stock(tmp_path, **settings)
         assert (run.first, run.caveats) == (at + 1, [])
         assert_same_weights(run.runner, oracle.runner)
+
+
+@HOOKS.register_module(force=True)
+class EndsAPool(Hook):
+    """Has the process use a fork server, as `mp_start_method` does, and ends a pool by SIGTERM."""
+
+    def __init__(self):
+        multiprocessing.set_start_method('forkserver', force=True)
+        for module in (multiprocessing.forkserver, multiprocessing.resource_tracker):
+            importlib.reload(module)  # forget the server that has started this test's job
+
+    def after_train_iter(self, runner, *args, **kwargs):
+        if runner.iter == 0:
+            with multiprocessing.Pool(1) as pool:
+                assert pool.apply(signal.pthread_sigmask, (signal.SIG_BLOCK, ())) == set()
+
+
+def test_workers_from_a_fork_server_are_shielded_and_a_users_pool_is_not(tmp_path):
+    hooks = [dict(type='EndsAPool'), dict(type='SignalsTheJob', at=1, number=15)]
+    with job_of(tmp_path, hooks=hooks, **looping('epochs', data(workers=1))) as job:
+        assert job.wait(120) == [143], job.output[-3000:]
+        wait_until(lambda: not living(job), job, timeout=20)
+    assert (tmp_path / 'run/resume_iter_2.pth').exists()
 
 
 @DATASETS.register_module(force=True)

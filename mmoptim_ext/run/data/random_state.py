@@ -35,6 +35,13 @@ def restore(state: dict[str, Any]) -> None:
         getattr(torch, get_device()).set_rng_state(state[get_device()].cpu())
 
 
+def reseed(offset: int) -> None:
+    """Start new sequences that depend on the present state and on `offset`."""
+    random.seed(random.getrandbits(31) + offset)
+    np.random.seed(np.random.randint(2**31) + offset)
+    torch.manual_seed(int(torch.randint(2**31, (), device='cpu')) + offset)
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     state = capture()

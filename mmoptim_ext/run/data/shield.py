@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from types import FrameType
 from typing import Any
 
@@ -33,7 +34,11 @@ def _start_shielded(loader: DataLoader, start: Callable[[], Any]) -> Any:
     # A new worker inherits the blocked signals, and so is safe until it has its handler.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
-        with replaced(loader, 'worker_init_fn', functools.partial(_shield, loader.worker_init_fn)):
+        if (loader.multiprocessing_context or multiprocessing).get_start_method() != 'fork':
+            resource_tracker.ensure_running()  # starting this process unblocks signals
+            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        init_fn = functools.partial(_shield, loader.worker_init_fn)
+        with replaced(loader, 'worker_init_fn', init_fn), data.own_fork_server():
             batches = start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
