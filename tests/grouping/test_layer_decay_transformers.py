@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from grouping_toys import exponents
+from grouping_toys import exponents, values
 
 from mmoptim_ext import ConfigError
 
@@ -63,6 +63,16 @@ def test_two_towers_need_a_rule_each(model_type, sizes, towers, stem):
         exponents(model)
     found = exponents(model, rules=[dict(match=tower, layer_decay_rate=0.5) for tower in towers])
     assert found == {name: usual(name, stem) for name, _ in model.named_parameters()}
+
+
+def test_eomts_upscaling_head_is_no_tower():
+    if not hasattr(transformers, 'EomtConfig'):
+        pytest.skip('transformers 4.53 added it')
+    model = build('eomt', 'AutoModelForUniversalSegmentation', num_hidden_layers=DEPTH)
+    lrs = values(model, 'lr', layer_decay_rate=0.5, strict=False)
+    for name, lr in lrs.items():
+        is_encoder = name.startswith(('embeddings', 'layers'))
+        assert lr == (0.5 ** usual(name, 'embeddings') if is_encoder else 1), name
 
 
 def test_the_convnext_map():

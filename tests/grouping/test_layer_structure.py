@@ -130,6 +130,22 @@ CASES = {
         Box(head=linear(), final_norm=nn.LayerNorm(4), proj=linear(), layers=blocks(2)),
         {'head': 0, 'final_norm': 0, 'proj': 3, **FLAT},
     ),
+    'a head that is registered first, and a stem last': (
+        Box(fc=nn.Linear(4, 10), layers=blocks(2), conv1=nn.Conv2d(3, 4, 1)),
+        {'fc': 0, **FLAT, 'conv1': 3},
+    ),
+    'the same with no telling names': (
+        Box(a=nn.Sequential(nn.Linear(4, 2)), layers=blocks(2), b=nn.Linear(7, 4)),
+        {'a': 0, **FLAT, 'b': 3},
+    ),
+    'an fc that feeds the blocks, and a conv1 that reads them': (
+        Box(fc=nn.Linear(7, 4), layers=blocks(2), conv1=nn.Conv2d(4, 2, 1)),
+        {'fc': 3, **FLAT, 'conv1': 0},
+    ),
+    'a head that flattens its input': (
+        Box(layers=blocks(2), reduce=nn.Linear(36, 4)),
+        {**FLAT, 'reduce': 0},
+    ),
     'lists in the stem and the head': (
         Box(
             conv1=nn.Sequential(conv_bn(), conv_bn()),
@@ -242,6 +258,7 @@ def test_a_model_without_one_clear_tower_is_an_error(model, message):
     ('model', 'message'),
     [
         (Box(norm=nn.LayerNorm(4), layers=blocks(2)), 'norm is registered before the blocks'),
+        (Box(fc=linear(), layers=blocks(2)), 'fc is taken for the head'),
         (Box(rnn=nn.LSTM(4, 4, 3), mlp=mlp()), 'all of rnn for a part of the stem'),
         (Box(layers=blocks(2), gates=listed(linear)), 'each member of gates'),
     ],

@@ -14,9 +14,7 @@ from .tree import words
 def advise(search: Search, root: str, rate: float, error: ConfigError | None = None) -> str:
     """Return a sentence that says what will work for the module at `root`."""
     if isinstance(error, SeveralTowers):
-        selectors = _selectors(error.lists, root)
-        rules = [f'dict({keys}, layer_decay_rate={rate:g})' for keys in selectors]
-        return f'Say which is meant: in its place, write rules=[{", ".join(rules)}].'
+        return _advise_towers(error.lists, rate)
     with contextlib.suppress(ConfigError):
         tower = search.tower(search.backbone(root) or root)
         places = Structure(tower.module, tower.shapes, tower.idle).places
@@ -25,22 +23,22 @@ def advise(search: Search, root: str, rate: float, error: ConfigError | None = N
     return 'Give each layer a rule with an lr_mult, or write a LayerMap.'
 
 
-def _selectors(lists: Sequence[str], root: str) -> list[str]:
-    """Return the keys of a rule for each tower, given each tower's list of blocks.
+def _advise_towers(lists: Sequence[str], rate: float) -> str:
+    """Write out the rules only if each list of blocks has a module to itself.
 
-    Blocks in `visual.blocks` give `match='visual'`. Blocks in the model's own `blocks` have no
-    module to themselves, so they give `exclude=['visual']`.
+    Lists that share a module may run in a row, side by side, or as a trunk and its head.
     """
-    homes = {}  # for each list, the outermost module that holds no other
+    homes = []
     for own in lists:
-        others = [f'.{other}.' for other in lists if other != own]
-        alone = [path for path in ancestors(own) if not any(f'.{path}.' in o for o in others)]
-        homes[own] = alone[0] if alone else own
-    selectors = [f'match={home!r}' for own, home in homes.items() if home != own]
-    if trunk := next((own for own, home in homes.items() if home == own), None):
-        rivals = [home for own, home in homes.items() if own != trunk]
-        selectors.append(f'match={root!r}, exclude={rivals}' if root else f'exclude={rivals}')
-    return selectors
+        others = [name for other in lists if other != own for name in ancestors(other)]
+        homes += [path for path in ancestors(parent_of(own)) if path and path not in others][:1]
+    if len(homes) < len(lists):
+        return (
+            'Say which is meant: select one list with the `match` or `exclude` of a rule that has '
+            'the rate, or write a LayerMap if they run in a row.'
+        )
+    rules = ', '.join(f'dict(match={home!r}, layer_decay_rate={rate:g})' for home in homes)
+    return f'Say which is meant: write rules=[{rules}] in its place, less any that is a new head.'
 
 
 def stem_of(search: Search, root: str) -> list[TensorInfo]:

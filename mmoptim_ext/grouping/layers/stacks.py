@@ -15,6 +15,7 @@ from ..tensors import join, leaf_of, parent_of
 from .tree import Node, words
 
 HEAD_WORDS = {'head', 'heads', 'neck', 'classifier', 'pooler', 'predictor', 'projector', 'fpn'}
+HEAD_WORDS |= {'upscale', 'upsample', 'upsampler'}
 STEM_WORDS = {'stem', 'patch', 'emb', 'embed', 'embeds', 'embedding', 'embeddings'}
 DOWN_WORDS = {'down', 'downs', 'downsample', 'downsamples', 'downsampling', 'merge', 'merges'}
 DOWN_WORDS |= {'merging', 'transition', 'transitions'}
@@ -26,7 +27,7 @@ _PARALLEL_WORDS |= {'backbones', 'models', 'adapters'}
 
 
 class SeveralTowers(ConfigError):
-    """`lists` has a pattern for the blocks of each tower, the largest tower first."""
+    """`lists` has the path of each tower's list of blocks."""
 
     def __init__(self, message: str, lists: Sequence[str]) -> None:
         super().__init__(message)
@@ -227,8 +228,6 @@ def pick_trunk(trunks: list[Stack], idle: Collection[str], num_layers: int) -> S
     if len({parent_of(trunk.parent.path) for trunk in trunks}) == 1:
         trunks = [trunk for trunk in trunks if len(trunk.blocks) == num_layers] or trunks
     if len(trunks) > 1:
-        labels = ', '.join(trunk.label or 'its own list' for trunk in trunks)
-        by_size = sorted(trunks, key=lambda trunk: -len(trunk.names))
-        lists = [t.label if t.label == t.parent.path else f'{t.label}*' for t in by_size]
-        raise SeveralTowers(f'it has {len(trunks)} towers, with blocks in {labels}', lists)
+        lists = [trunk.label or 'its own list' for trunk in trunks]
+        raise SeveralTowers(f'it has {len(lists)} towers, with blocks in {", ".join(lists)}', lists)
     return trunks[0]

@@ -14,8 +14,10 @@ from .tree import Node, Shapes, split_number, words
 
 _INPUT_WORDS = {'in', 'input', 'patch', 'stem', 'pos', 'position', 'positional', 'wte', 'wpe'}
 _OUTPUT_WORDS = HEAD_WORDS | {'final', 'last', 'post', 'out', 'output', 'logit', 'logits'}
-_OUTPUT_WORDS |= {'loss', 'criterion', 'temperature', 'decoder', 'unembed'}
+_OUTPUT_WORDS |= {'loss', 'criterion', 'temperature', 'decoder', 'unembed', 'query', 'queries'}
 _TOKEN_WORDS = STEM_WORDS | {'token', 'tokens', 'register', 'registers'}
+# ResNet's names for its first and last layers, which other models also use elsewhere.
+_USUALLY_FIRST = {'conv1': True, 'fc': False}
 _BARE_NORM_NAMES = {'norm', 'ln', 'layernorm', 'layer_norm'}
 
 
@@ -68,7 +70,7 @@ class Structure:
     def __init__(
         self, module: nn.Module, shapes: Shapes, idle: Collection[str] = (), num_layers: int = 0
     ) -> None:
-        root = Node(module, shapes)
+        self.root = root = Node(module, shapes)
         trunks = find_trunks(root)
         self.stack = stack = pick_trunk(trunks, idle, num_layers)
         self.depths = [len(blocks) for _, blocks in stack.stages]
@@ -141,6 +143,12 @@ class Structure:
         by_name = _named_as_first(child)
         if by_name is not None:
             return by_name
+        if (by_widths := self._fits_first(child)) is not None:
+            return by_widths
+        if _USUALLY_FIRST.get(child.name, registered_first) != registered_first:
+            role = 'head' if registered_first else 'stem'
+            self.doubts.append(f'{child.path} is taken for the {role}, by its name alone')
+            return not registered_first
         if registered_first and _is_final_norm(parent, child):
             self.doubts.append(
                 f'{child.path} is registered before the blocks, but is taken for the final norm'
@@ -155,6 +163,23 @@ class Structure:
                 'for a part of the stem'
             )
         return registered_first
+
+    def _fits_first(self, child: Node) -> bool | None:
+        """Do a module's widths show that it feeds the first block, or reads the last, or neither?
+
+        It feeds the blocks if nothing gives what it takes. It ends the model if nothing takes what
+        it gives. A multiple of a width counts too, since features get flattened, joined and split.
+        """
+        if not (own := list(child.layers.values())):
+            return None
+        takes, gives = own[0][0], own[-1][1]
+        others = [pair for path, pair in self.root.layers.items() if path not in child.layers]
+        first, last = (self.stack.blocks[i].layers.values() for i in (0, -1))
+        if gives in {w for w, _ in first} and all(takes % w for _, w in others if w > 1):
+            return True if len(own) == 1 else None  # more may be a new branch, as in ViT-Adapter
+        if takes in {w for _, w in last} and gives % takes and all(gives != w for w, _ in others):
+            return False
+        return None
 
     def _within_stage(self, stage: Node, child: Node, position: int) -> int:
         """Place a stage's child that is no block, such as its downsampling.

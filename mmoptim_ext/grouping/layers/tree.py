@@ -9,6 +9,7 @@ from torch import nn
 from ..tensors import children, join, leaf_of
 
 Shapes = Mapping[str, tuple[int, ...]]
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d
 
 
 def words(name: str) -> set[str]:
@@ -60,6 +61,15 @@ class Node:
             return 0  # a LayerNorm over several axes has a matrix
         own = sum(len(shape) > 1 for shape in self.own.values())
         return own + sum(child.weights for child in self.children)
+
+    @cached_property
+    def layers(self) -> dict[str, tuple[int, int]]:
+        """The input and output width of each linear layer and convolution below, by path."""
+        if isinstance(self.module, nn.Linear):
+            return {self.path: (self.module.in_features, self.module.out_features)}
+        if isinstance(self.module, _CONVOLUTIONS):
+            return {self.path: (self.module.in_channels, self.module.out_channels)}
+        return {path: pair for child in self.children for path, pair in child.layers.items()}
 
     @property
     def is_container(self) -> bool:

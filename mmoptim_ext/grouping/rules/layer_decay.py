@@ -25,7 +25,7 @@ def _layer_map(cfg: Any) -> LayerMap | None:
         return None
     if isinstance(cfg, str):
         refuse_unknown('layer_map', [cfg], ['auto', *LAYER_MAPS.module_dict])
-    built = build(LAYER_MAPS, cfg)
+    built = cfg if isinstance(cfg, LayerMap) else build(LAYER_MAPS, cfg)
     if not isinstance(built, LayerMap):
         raise ConfigError(f'layer_map: {cfg!r} must be a subclass of mmoptim_ext.LayerMap.')
     return built
