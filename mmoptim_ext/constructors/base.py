@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from mmengine.dist import is_main_process
@@ -9,12 +10,12 @@ from mmengine.optim import BaseOptimWrapper, DefaultOptimWrapperConstructor, Opt
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
-from ..checks import ConfigError, nearest, number, read_numbers, some, unknown
+from ..checks import ConfigError, nearest, number, read_numbers, some, suggest, unknown
 from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
-from ..grouping.rules.stock import STOCK_KEYS, is_mmcv_dcn, missed_norms
+from ..grouping.rules.stock import is_mmcv_dcn, missed_norms
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, modules_by_path, shard_groups, unwrap
 from ..logs import log, warn
@@ -30,6 +31,7 @@ from ..update.freezing import Freezing
 from ..update.guard import Guard, guard_settings
 from ..update.kernel import speed_up
 from ..update.modes import Modes, has_modes
+from ..update.release import Release
 from ..update.rounding import Rounding
 
 
@@ -112,21 +114,9 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
 
     def _paramwise(self, spec: OptimizerSpec) -> Paramwise:
         cfg = {**self.paramwise_defaults, **self.paramwise_cfg}
-        warnings = []
         if self._has_own_add_params:  # it may read keys of its own, and give `depths` any meaning
-            cfg.pop('depths', None)
-            for key in [key for key in cfg if key not in PARAMWISE_KEYS]:
-                del cfg[key]
-                if meant := nearest(key, PARAMWISE_KEYS, cutoff=0.9):
-                    warnings.append(f'paramwise_cfg has {key!r}. Did you mean {meant!r}?')
-        decays_by_default = self.base_wd and self.optimizer_cfg.get('weight_decay') is None
-        if decays_by_default and cfg.pop('flat_decay_mult', None) is not None:
-            warnings.append(
-                'flat_decay_mult is ignored, as in MMEngine, because the optimizer config has no '
-                f'weight_decay. Add weight_decay={self.base_wd:g} to it.'
-            )
+            cfg = {key: cfg[key] for key in cfg if key in PARAMWISE_KEYS and key != 'depths'}
         paramwise = Paramwise(cfg, spec.option_names)
-        paramwise.warnings += warnings
         self._check_paramwise(paramwise)
         return paramwise
 
@@ -164,10 +154,14 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             del self._not_added
         author = f'{type(self).__name__}.add_params'
         adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
-        unread = cfg.keys() - watched.read - {*STOCK_KEYS}  # an override drops those, as in stock
-        if type(self).__init__ is not GroupedOptimWrapperConstructor.__init__:
-            unread &= {'rules'}  # its own __init__ may have read the others
-        return _raise_if_strict(reconcile(adopted, plan, not_added, unread, author), cfg)
+        # We cannot see which keys its own __init__ reads, so there only a near miss is named.
+        has_init = type(self).__init__ is not GroupedOptimWrapperConstructor.__init__
+        known = {*PARAMWISE_KEYS, *watched.read}
+        for key in watched.unread():
+            if key not in known and (not has_init or nearest(key, known, cutoff=0.8)):
+                plan.warnings.append(f'{author} does not read {key!r}.{suggest(key, known)}')
+        read = cfg.keys() - {'rules'} if has_init else watched.read
+        return _raise_if_strict(reconcile(adopted, plan, not_added, read, author), cfg)
 
     def add_params(
         self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None
@@ -233,6 +227,9 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             controller.add(guard)
         if isinstance(wrapper, tuple(STOCK_WRAPPERS)):
             controller.add(StockEngine(self.optimizer_cfg))
+        if any(entry.frozen_by_model for entry in plan.entries):
+            plan_again = partial(self.plan, unwrap(model)) if self._has_own_add_params else None
+            controller.add(Release(whole, plan, plan_again))
         # Last, so that a mistake in the config leaves the model as it was.
         controller.add(Freezing(whole, plan))
         if is_main_process():

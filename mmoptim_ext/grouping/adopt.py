@@ -33,7 +33,8 @@ class WatchedKeys(dict):
         raise AttributeError(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        self.read.add(key)
+        return super().get(key, default)
 
     def pop(self, key: str, *default: Any) -> Any:
         self.read.add(key)
@@ -72,30 +73,52 @@ def plan_from_groups(
             if first != effect and len(tensor.names) == 1:
                 raise ConfigError(f'{author} puts {tensor.name} in two different groups.')
     left_out = Effect(reason=f'left out by {author}', freeze=True)
-    entries = [Entry(t, [chosen.get(t, left_out)], base, t not in chosen) for t in by_id.values()]
+    entries = []
+    for tensor in by_id.values():
+        is_explained = tensor in chosen or tensor.param.requires_grad
+        effects = [chosen.get(tensor, left_out)] if is_explained else []
+        entries.append(Entry(tensor, effects, base, frozen=tensor not in chosen))
     return Plan(base, entries)
 
 
 def reconcile(
-    adopted: Plan, by_rules: Plan, bypassed: Collection[int], unread: Collection[str], author: str
+    adopted: Plan, by_rules: Plan, bypassed: Collection[int], read: Collection[str], author: str
 ) -> Plan:
     """Add what the rules decided to the plan that a subclass's own `add_params` has made.
 
     `bypassed` holds the ids of the tensors for which it never called `super().add_params`. For
-    those, only freezing applies. `unread` holds the `paramwise_cfg` keys that it never looked at.
+    those, only freezing applies. `read` holds the `paramwise_cfg` keys that it handles itself.
     """
     ignored: list[Source] = []
+    left_out = []
     for entry, ruled in zip(adopted.entries, by_rules.entries):
         effects = ruled.effects
+        if entry.frozen and not ruled.frozen:
+            left_out.append(entry.name)
         if id(entry.tensor.param) in bypassed:
-            freezes = [effect for effect in effects if effect.freeze or effect.freeze_until]
+            effects = [effect for effect in effects if effect.freeze or effect.freeze_until]
             if not entry.frozen:
-                ignored += [e.source for e in effects if e not in freezes]
-            effects = freezes
+                ignored += [e.source for e in ruled.effects if _is_lost(e, entry, ruled)]
         entry.effects = [*effects, *entry.effects]
         entry.frozen |= any(effect.freeze for effect in effects)
         entry.freeze_until = ruled.freeze_until
     warnings = list(by_rules.warnings)
-    if lost := some(dict.fromkeys(source.label for source in ignored if source.key in unread)):
+    if left_out:
+        warnings.append(
+            f'{author} leaves out {some(left_out)}, so they are frozen. If that is meant, give '
+            'them a rule with freeze=True.'
+        )
+    if lost := some(dict.fromkeys(source.label for source in ignored if source.key not in read)):
         warnings.append(f'{author} does not call super().add_params, so it ignores {lost}.')
     return dataclasses.replace(adopted, warnings=warnings)
+
+
+def _is_lost(effect: Effect, entry: Entry, ruled: Entry) -> bool:
+    """Does an effect change a value for which `entry` has another than the rules would give?"""
+    changes = dict(
+        lr=effect.lr_mult != 1 or effect.lr is not None,
+        weight_decay=effect.decay_mult != 1 or effect.weight_decay is not None,
+        options=effect.options,
+        group=effect.group,
+    )
+    return any(changes[key] and getattr(entry, key) != getattr(ruled, key) for key in changes)

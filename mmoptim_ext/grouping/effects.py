@@ -117,6 +117,7 @@ class Context:
         self.layered: set[TensorInfo] = set()  # these have their layer decay, and get no second
         self.layer_sources: list[str] = []
         self.warnings: list[str] = []
+        self.mistakes: list[str] = []  # errors, but `explain` only warns of another constructor's
         self.last_checks: list[Callable[[], None]] = []  # run after all the rules
 
     @cached_property
@@ -130,6 +131,9 @@ class Context:
 
     def is_frozen(self, tensor: TensorInfo) -> bool:
         return not tensor.param.requires_grad or any(e.freeze for e in self.effects[tensor])
+
+    def has_no_decay(self, tensor: TensorInfo) -> bool:
+        return any(effect.decay_mult == 0 for effect in self.effects[tensor])
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)

@@ -75,6 +75,10 @@ class Entry:
         return self.tensor.name
 
     @property
+    def frozen_by_model(self) -> bool:
+        return self.frozen and not any(effect.freeze for effect in self.effects)
+
+    @property
     def freeze_stats(self) -> bool:
         return any(effect.freeze_stats for effect in self.effects)
 
@@ -185,16 +189,19 @@ def make_plan(model: nn.Module, rules: Sequence[Rule], base: Base) -> Plan:
         name = type(context.model).__name__
         raise ConfigError(f'Nothing is left to train: {name} has no tensors.')
     _apply(rules, context)
+    if context.mistakes:
+        raise ConfigError(context.mistakes[0])
     entries = [Entry(t, context.effects[t], base, context.is_frozen(t)) for t in context.tensors]
     if all(entry.frozen for entry in entries):
         raise ConfigError(
             f'Nothing is left to train: all {len(entries)} tensors are frozen. Narrow the rules '
             'with freeze=True, or check requires_grad in the model.'
         )
-    if base.weight_decay is None:
-        labels = {e.source.label for entry in entries for e in entry.effects if e.weight_decay}
-        for label in sorted(labels):
-            context.warn(f'{label} sets a weight_decay, but this optimizer has none.')
+    decaying = (e for entry in entries for e in entry.effects if e.weight_decay)
+    if base.weight_decay is None and (effect := next(decaying, None)):
+        raise ConfigError(
+            f'{effect.source.label} sets a weight_decay, but this optimizer has none.'
+        )
     return Plan(base, entries, context.warnings, context.layer_sources)
 
 

@@ -7,7 +7,6 @@ from ..checks import ConfigError
 from ..grouping.groups import params_of
 from ..grouping.plan import Entry, Plan
 from ..grouping.rules.yolo import is_known_to_mmyolo, yolo_kind
-from ..update.freezing import frozen_by_model
 
 _MOMENTS = ('exp_avg', 'exp_avg_sq', 'momentum_buffer', 'square_avg', 'sum', 'exp_inf', 'state1')
 
@@ -31,7 +30,7 @@ def _orders(plan: Plan, saved: Mapping[str, Any]) -> Iterator[tuple[str, list[li
     """Yield the layouts that known constructors would have given this model."""
     groups = saved['param_groups']
     # A constructor may have left out the tensors that the model freezes, or all frozen ones.
-    trainable = [entry for entry in plan.entries if not frozen_by_model(entry)]
+    trainable = [entry for entry in plan.entries if not entry.frozen_by_model]
     trained = [entry for entry in plan.entries if not entry.frozen]
     for entries in (plan.entries, trainable, trained):
         yield 'one group', [entries]

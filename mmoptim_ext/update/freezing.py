@@ -6,20 +6,16 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..checks import ConfigError, some
+from ..checks import ConfigError
+from ..compat.checkpointing import train_behind_frozen_layers
 from ..compat.ddp import rebuild_reducer
 from ..compat.fsdp import is_flat_view
 from ..grouping.plan import Entry, Plan
 from ..grouping.tensors import fsdp_units, unwrap, walk
-from ..logs import warn
 from .engines import engine_of
 from .part import Part
 
 _HOLD = '_statistics_hold'
-
-
-def frozen_by_model(entry: Entry) -> bool:
-    return not entry.tensor.param.requires_grad and not any(e.freeze for e in entry.effects)
 
 
 def _statistics_held_until(entry: Entry) -> float:
@@ -74,21 +70,6 @@ class _StatisticsHold:
         norm.training = self.was_training
 
 
-def _warn_of_checkpointing(plan: Plan) -> None:
-    """Under reentrant checkpointing, a block gets no gradients if its input needs none."""
-    flags = ('with_cp', 'use_checkpoint', 'grad_checkpointing', 'gradient_checkpointing')
-    for entry in (entry for entry in plan.entries if not entry.frozen):
-        owners = entry.tensor.owners[0]
-        flags_on = [flag for module in owners for flag in flags if vars(module).get(flag) is True]
-        if flags_on:
-            warn(
-                f'The first layers are frozen, and {entry.name} is under {flags_on[0]}=True. If '
-                "that is torch's reentrant checkpointing, such blocks get no gradient: check "
-                'with OptimMonitorHook, and use use_reentrant=False or freeze_until.'
-            )
-            return
-
-
 class Freezing(Part):
     """Freezes tensors for good, or discards their gradients until an update is reached."""
 
@@ -98,8 +79,6 @@ class Freezing(Part):
         self.model, self.plan = model, plan
         self.holds: list[_StatisticsHold] = []
         self.held = [(e.tensor.param, e.freeze_until) for e in plan.entries if e.freeze_until]
-        # The model froze these itself, so they are not in the optimizer.
-        self.left_out = [e.tensor for e in plan.entries if frozen_by_model(e)]
 
     def on_attach(self) -> None:
         if self.held and (engine := engine_of(self.controller.wrapper)):
@@ -112,8 +91,8 @@ class Freezing(Part):
         self.discarded = _stop_gradients(self.model, by_rule) if by_rule else []
         self._hold_norms(self.model)
         del self.model  # a copy of the wrapper must not take DDP along
-        if by_rule and not entries[0].tensor.param.requires_grad:
-            _warn_of_checkpointing(self.plan)
+        if by_rule:
+            train_behind_frozen_layers()
 
     def on_detach(self) -> None:
         for hold in self.holds:
@@ -148,7 +127,6 @@ class Freezing(Part):
         # before a closure has run, or under FSDP1, where another rank may have gradients.
         if waiting and not self.controller.has_closure and not is_flat_view(waiting[0]):
             self.controller.skipping |= all(p.grad is None for p in self.controller.params())
-        self._check_left_out()
 
     def after_closure(self) -> None:
         self._discard_gradients()
@@ -159,15 +137,3 @@ class Freezing(Part):
         for param in waiting + self.discarded:
             param.grad = None
         return waiting
-
-    def _check_left_out(self) -> None:
-        unfrozen = [tensor for tensor in self.left_out if tensor.param.requires_grad]
-        if not unfrozen:
-            return
-        self.left_out = [tensor for tensor in self.left_out if not tensor.param.requires_grad]
-        trained = set(map(id, self.controller.params()))
-        if names := [tensor.name for tensor in unfrozen if id(tensor.param) not in trained]:
-            warn(
-                f'{some(names)} had requires_grad=False when the optimizer was built, so they are '
-                'not in it and will not train. To release tensors later, use freeze_until.'
-            )

@@ -1,10 +1,16 @@
-"""An override of `add_params` that never calls super() drops no key in silence."""
+"""An override of `add_params` drops no key and no tensor in silence."""
 
 import pytest
 from grouping.grouping_toys import classifier
 from torch import nn
 
-from mmoptim_ext import DCNOptimWrapperConstructor, Effect, GroupedOptimWrapperConstructor, Rule
+from mmoptim_ext import (
+    ConfigError,
+    Effect,
+    GroupedOptimWrapperConstructor,
+    MAROptimWrapperConstructor,
+    Rule,
+)
 
 
 class Doubling(Rule):
@@ -12,13 +18,15 @@ class Doubling(Rule):
         return Effect(reason='twice', lr_mult=2)
 
 
-def warnings(paramwise_cfg, reads=None, base=GroupedOptimWrapperConstructor):
+def warnings(paramwise_cfg, reads='lr', omits=None, base=GroupedOptimWrapperConstructor):
     class Own(base):
         def add_params(self, params, module):
             lr = self.paramwise_cfg.get(reads, 1.0)
-            params.append(dict(params=list(module.parameters()), lr=lr))
+            kept = [p for name, p in module.named_parameters() if name != omits]
+            params.append(dict(params=kept, lr=lr))
 
-    return Own(dict(optimizer=dict(type='AdamW')), paramwise_cfg).plan(classifier()).warnings
+    cfg = dict(optimizer=dict(type='AdamW', weight_decay=0.1))
+    return Own(cfg, paramwise_cfg).plan(classifier()).warnings
 
 
 @pytest.mark.parametrize(
@@ -30,6 +38,7 @@ def warnings(paramwise_cfg, reads=None, base=GroupedOptimWrapperConstructor):
         (dict(rules=[dict(type=Doubling)]), 'rules[0] (twice)'),
         (dict(rules=[dict(match='head', lr_mult=2)]), "rules[0] (match='head')"),
         (dict(no_decay_keywords=['token']), "no_decay_keywords 'token'"),
+        (dict(norm_decay_mult=0), 'norm_decay_mult'),
         (dict(no_decay_names=['head.weight']), 'no_decay_names'),
         (dict(dcn_lr_mult=0.1, dcn_keywords='fc1'), 'dcn_lr_mult'),
     ],
@@ -43,8 +52,23 @@ def test_a_key_that_the_override_reads_is_its_own_affair():
     assert warnings(dict(layer_decay_rate=0.5), reads='layer_decay_rate') == []
 
 
-def test_the_recipes_defaults_are_the_overrides_to_replace():
-    assert warnings(dict(dcn_keywords='fc1'), base=DCNOptimWrapperConstructor) == []
+@pytest.mark.parametrize(
+    ('paramwise_cfg', 'keys', 'message'),
+    [
+        ({}, dict(base=MAROptimWrapperConstructor), 'so it ignores a flat tensor'),
+        ({}, dict(omits='head.bias'), 'leaves out head.bias'),
+        (dict(layer_decay=0.5), {}, "'layer_decay'.*Did you mean 'layer_decay_rate'"),
+        (dict(own_rtae=0.5), dict(reads='own_rate'), "'own_rtae'.*Did you mean 'own_rate'"),
+    ],
+)
+def test_what_an_override_drops_is_an_error_under_strict(paramwise_cfg, keys, message):
+    assert len(warnings(paramwise_cfg, **keys)) == 1
+    with pytest.raises(ConfigError, match=message):
+        warnings(paramwise_cfg | dict(strict=True), **keys)
+
+
+def test_a_tensor_that_a_rule_freezes_may_be_left_out():
+    assert warnings(dict(rules=[dict(match='head.bias', freeze=True)]), omits='head.bias') == []
 
 
 def test_a_key_that_a_subclass_reads_in_its_init_is_no_warning():

@@ -70,33 +70,13 @@ def test_fpn_stubs_are_top():
     assert_by_prefix(exponents(vit(**stubs)), usual(3, '') | dict(fpn1=0, fpn2=0))
 
 
-def openai_clip():
-    def transformer(depth):
-        return Box(resblocks=blocks(depth))
-
-    visual = Box(conv1=nn.Conv2d(3, 4, 1), transformer=transformer(2))
-    return Box(visual=visual, transformer=transformer(1), token_embedding=nn.Embedding(4, 4))
-
-
 TOWERS = [
-    (vit_adapter(), ADAPTED),
     (Box(a=vit(3), b=vit(2)), usual(3, 'a.') | usual(2, 'b.')),
     (
         Box(x_backbone=vit(1), y_backbone=vit(2)),
         usual(1, 'x_backbone.') | usual(2, 'y_backbone.'),
     ),
     (Box(towers=nn.ModuleList([vit(1), vit(2)])), usual(1, 'towers.0.') | usual(2, 'towers.1.')),
-    (vit(decoder_blocks=blocks(2)), usual(3, '') | {'decoder_blocks': 0}),
-    (
-        openai_clip(),
-        {
-            'visual.conv1': 3,
-            'token_embedding': 2,
-            'transformer': 1,
-            'visual.transformer.resblocks.0': 2,
-            'visual.transformer.resblocks.1': 1,
-        },
-    ),
 ]
 
 
@@ -106,9 +86,21 @@ def test_the_rules_advised_for_several_towers_work(model, expected):
     assert_by_prefix(exponents(model, rules=rules), expected)
 
 
-def test_the_advice_for_towers_within_a_rule_stays_within_it():
+def mar():
+    diffloss = Box(net=Box(input_proj=nn.Linear(4, 4), res_blocks=blocks(3)))
+    lists = dict(encoder_blocks=blocks(2), decoder_blocks=blocks(2))
+    return Box(z_proj=nn.Linear(4, 4), **lists, diffloss=diffloss)
+
+
+@pytest.mark.parametrize('model', [mar(), Box(llm=vit(), mar=mar()), vit_adapter()])
+def test_no_rules_are_advised_for_lists_that_share_a_module(model):
+    message = refusal(model, layer_decay_rate=0.5)
+    assert 'Say which is meant' in message and 'rules=' not in message
+
+
+def test_exclude_selects_a_tower_that_has_no_module_of_its_own():
     model = Box(student=vit(decoder_blocks=blocks(2)), other=vit())
-    rules = advised_rules(refusal(model, rules=[dict(match='student', layer_decay_rate=0.5)]))
+    rules = [dict(match='student', exclude='decoder_blocks', layer_decay_rate=0.5)]
     expected = usual(3, 'student.') | {'student.decoder_blocks': 0, 'other': 0}
     assert_by_prefix(exponents(model, rules=rules), expected)
 
@@ -194,9 +186,9 @@ def test_depths_are_checked_against_the_model():
     assert 'depths must list' in refusal(intern_image(), layer_decay_rate=0.5, depths=3)
 
 
-def test_a_norm_that_mmengine_does_not_know_keeps_its_decay_with_a_warning():
+def test_an_unusual_norm_keeps_its_decay_with_a_warning():
     model = Box(
-        a=box('LlamaRMSNorm', weight=(4,)), b=box('NormedLinear', weight=(4,)), c=nn.LayerNorm(4)
+        a=box('ScaleNorm', weight=(4,)), b=box('NormedLinear', weight=(4,)), c=nn.LayerNorm(4)
     )
     assert values(model, 'weight_decay', norm_decay_mult=0, strict=False)['a.weight'] == 0.1
     rules = advised_rules(refusal(model, norm_decay_mult=0))
@@ -209,8 +201,8 @@ def test_a_norm_that_mmengine_does_not_know_keeps_its_decay_with_a_warning():
 @pytest.mark.parametrize(
     ('name', 'shape', 'factor', 'warns'),
     [
-        ('RMSNorm2d', (1, 4, 1, 1), 0, True),
-        ('RMSNorm', (4,), '1.0', False),
+        ('L2Norm2d', (1, 4, 1, 1), 0, True),
+        ('ScaleNorm', (4,), '1.0', False),
         ('NormHead', (4, 4), 0, False),
         ('NormFreeBlock', (1,), 0, False),
         ('ConvNorm', (4, 4, 3, 3), 0, False),
@@ -221,9 +213,12 @@ def test_only_a_real_norm_with_the_wrong_decay_is_warned_of(name, shape, factor,
     assert bool(found.warnings) == warns
 
 
-@pytest.mark.skipif(not hasattr(nn, 'RMSNorm'), reason='torch 2.4 added it')
-def test_torchs_rms_norm_is_such_a_norm():
-    assert "module=['RMSNorm']" in refusal(Box(a=nn.RMSNorm(4)), norm_decay_mult=0)
+def test_norm_decay_mult_covers_the_norms_of_language_models():
+    norms = {name: box(name, weight=(4,)) for name in ('LlamaRMSNorm', 'T5LayerNorm')}
+    if hasattr(nn, 'RMSNorm'):  # torch 2.4 added it
+        norms['own'] = nn.RMSNorm(4)
+    found = no_decay(Box(**norms, fc=nn.Linear(4, 4)), 'Grouped', norm_decay_mult=0)
+    assert found == {f'{name}.weight' for name in norms}
 
 
 def test_a_left_over_argument_goes_away_with_delete(tmp_path):
@@ -250,11 +245,8 @@ def test_internimages_offset_factor_is_advised_as_ours():
     assert_by_prefix(found, dict(sampling_offsets=0.1, attention_weights=1))
 
 
-def test_flat_decay_mult_works_with_the_advised_decay():
-    assert 'Add weight_decay=0.01' in refusal(
-        Block(), 'Grouped', dict(type='AdamW'), flat_decay_mult=0
-    )
-    optimizer = dict(type='AdamW', weight_decay=0.01)
+def test_flat_decay_mult_acts_on_the_optimizers_default_decay():
+    optimizer = dict(type='AdamW')
     found = values(nn.Linear(2, 2), 'weight_decay', 'Grouped', optimizer, flat_decay_mult=0)
     assert found == dict(weight=0.01, bias=0)
 

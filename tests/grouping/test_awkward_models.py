@@ -216,7 +216,7 @@ def test_groups_from_a_replaced_add_params_are_merged():
 
 
 def test_a_replaced_add_params_keeps_freezing_and_says_which_rules_it_ignores():
-    rules = [dict(match='blocks', freeze=True), dict(match='pos_embed', lr_mult=2)]
+    rules = [dict(match='blocks', freeze=True), dict(match='pos_embed', lr_mult=3)]
     cfg = dict(optimizer=dict(type='SGD', lr=0.1))
     made = ByRank(cfg, dict(rules=rules)).plan(classifier())
     assert not any('blocks' in n for group in made.param_groups() for n in group['param_names'])

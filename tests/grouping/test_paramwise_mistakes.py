@@ -33,6 +33,10 @@ ERRORS = [
     (dict(custom_keys=['head']), 'custom_keys must be a dict'),
     (dict(custom_keys=dict(head=0.1)), "custom_keys['head'] must be a dict"),
     (dict(custom_keys=dict(head=dict(lr_mult=-1))), "custom_keys['head']: lr_mult must be"),
+    (dict(custom_keys=dict(head=dict(lr_multi=2))), "has 'lr_multi'. Did you mean 'lr_mult'?"),
+    (dict(custom_keys=dict(bias=dict(decay_multi=0))), "Did you mean 'decay_mult'?"),
+    (dict(custom_keys=dict(head=dict(freeze=True))), "rules=[dict(regex='head', freeze=True)]"),
+    (dict(rule(weight_decay=0.1), optimizer=dict(type='Rprop')), 'this optimizer has none'),
     (dict(no_decay_keywords=['']), 'no_decay_keywords must be a non-empty string'),
     (dict(strict='False'), 'strict must be True or False'),
     (dict(rules='head'), 'rules[0] must be a dict'),
@@ -89,8 +93,6 @@ WARNINGS = [
         dict(custom_keys=dict(haed={})),
         "custom_keys['haed'] matches no tensor. Did you mean 'head'?",
     ),
-    (dict(custom_keys=dict(head=dict(lr_multi=2))), "has 'lr_multi'. Did you mean 'lr_mult'?"),
-    (dict(custom_keys=dict(head=dict(freeze=True))), "'freeze' works only in `rules`"),
     (dict(no_decay_keywords=['pos_embd']), "matches no tensor. Did you mean 'pos_embed'?"),
     (dict(no_decay_names=['pos_embed']), "Did you mean 'backbone.pos_embed'?"),
     (dict(_delete=True), "stray '_delete'"),
@@ -104,8 +106,6 @@ WARNINGS = [
     (rule(match=['head', 'neck'], lr_mult=2), "No name has the whole segments 'neck'"),
     (dict(decay_rate=0.5, num_layers=12), 'num_layers is 12, but the model has 3 blocks'),
     (dict(rule(layer_decay_rate=0.6), layer_decay_rate=0.5), 'layer_decay_rate does nothing'),
-    (dict(optimizer=dict(type='AdamW'), flat_decay_mult=0), 'flat_decay_mult is ignored'),
-    (dict(rule(weight_decay=0.1), optimizer=dict(type='Rprop')), 'this optimizer has none'),
 ]
 
 
@@ -115,6 +115,12 @@ def test_a_warning_names_the_cause_and_strict_makes_it_an_error(paramwise_cfg, m
     assert message in warning
     with pytest.raises(ConfigError, match=re.escape(message)):
         plan(classifier(), strict=True, **paramwise_cfg)
+
+
+def test_vitposes_misspelling_changes_nothing_and_is_not_refused():
+    custom_keys = dict(bias=dict(decay_multi=0.0))
+    found = plan(classifier(), 'LayerDecay', layer_decay_rate=0.8, custom_keys=custom_keys)
+    assert {e.weight_decay for e in found.entries if 'bias' in e.name} == {0}
 
 
 def test_normal_configs_give_no_warning():

@@ -68,7 +68,7 @@ def random_case(seed):
         model.trainable.tied = next(model.parameters())
     has_decay = rng.random() < 0.8
     optimizer = dict(type=rng.choice(['AdamW', 'SGD']), lr=0.1)
-    factors = FACTORS if has_decay else ['bias_lr_mult', 'flat_decay_mult', 'dcn_offset_lr_mult']
+    factors = FACTORS if has_decay else ['bias_lr_mult', 'dcn_offset_lr_mult']
     paramwise = {key: rng.choice([0, 0.5, 1, 2.0]) for key in factors if rng.random() < 0.5}
     choices = dict(lr_mult=[0, 0.5, 2], lr=[0.05, 0.3], lars_exclude=[True], maximize=[True, False])
     if has_decay:

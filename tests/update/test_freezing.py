@@ -1,10 +1,12 @@
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from torch import nn
-from toy_runs import Messages, ToyNet, assert_same_weights, build, optim, train, update
+from torch.utils.checkpoint import checkpoint
+from toy_runs import ToyNet, assert_same_weights, build, optim, train, update
 
 import mmoptim_ext
 from mmoptim_ext import ConfigError
@@ -71,16 +73,6 @@ def test_batch_norm_statistics_move_unless_they_are_held(how, batches_seen, affi
     assert (stem[1].num_batches_tracked, model.head.num_batches_tracked) == (batches_seen, 5)
 
 
-def test_a_tensor_released_behind_the_optimizers_back_is_named():
-    model = ToyNet()
-    model.embed.requires_grad_(False)
-    wrapper = build(model)
-    model.embed.weight.requires_grad_(True)
-    with Messages() as messages:
-        update(model, wrapper, 2)
-    assert messages.text.count('embed.weight had requires_grad=False') == 1
-
-
 def test_plain_groups_change_no_model_and_refuse_what_they_cannot_carry():
     model = ToyNet()
     groups = mmoptim_ext.param_groups(model, 0.1, rules=dict(exclude='head', freeze=True))
@@ -90,12 +82,16 @@ def test_plain_groups_change_no_model_and_refuse_what_they_cannot_carry():
         mmoptim_ext.param_groups(model, 0.1, rules=dict(match='head', freeze_until=3))
 
 
-def test_a_frozen_stem_before_checkpointed_blocks_is_warned_of():
-    model = ToyNet()
-    model.blocks[1].with_cp = True
-    with Messages() as messages:
-        build(model, rules=[dict(match='embed', freeze=True)])
-    assert 'blocks.1.weight is under with_cp=True' in messages.text
+@pytest.mark.parametrize('frozen', [['embed'], ['embed', 'blocks.0']])
+def test_checkpointed_blocks_train_behind_a_frozen_stem(frozen):
+    plain, model = ToyNet(), ToyNet()
+    for block in model.blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=True)
+    for net in (plain, model):
+        update(net, build(net, rules=[dict(match=frozen, freeze=True)]), 3)
+    assert_same_weights(model, plain)
+    assert not torch.equal(model.blocks[1].weight, ToyNet().blocks[1].weight)
+    assert not model.embed.weight.requires_grad
 
 
 @pytest.mark.parametrize(

@@ -133,4 +133,4 @@ def add_reasons(
         for source in matched
         if source not in credited
     ]
-    return [*context.warnings, *_ignored(cfg, author), *overruled]
+    return [*context.mistakes, *context.warnings, *_ignored(cfg, author), *overruled]

@@ -38,11 +38,12 @@ def headline(member: Member) -> str:
 
 
 def rules_used(member: Member) -> list[tuple[str, int]]:
-    """Say what each rule did and to how many tensors. All layers' factors make one line."""
+    """Say what each rule did, and to how many tensors that it froze or that train."""
     by_rule: dict[str, list[Effect]] = defaultdict(list)
     for entry in member.plan.entries:
         for effect in entry.effects:
-            by_rule[effect.source.label].append(effect)
+            if effect.freeze or not entry.frozen:
+                by_rule[effect.source.label].append(effect)
     return [(_span(label, effects), len(effects)) for label, effects in by_rule.items()]
 
 

@@ -1,4 +1,4 @@
-"""MMEngine's own `paramwise_cfg` keys, as one rule with MMEngine's precedence and quirks."""
+"""MMEngine's own `paramwise_cfg` keys, as one rule with MMEngine's precedence."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -25,10 +25,19 @@ _FACTORS = (
 STOCK_KEYS = ('custom_keys', 'bypass_duplicate', *_FACTORS)
 _VALUES = ('lr_mult', 'decay_mult', 'lr', 'weight_decay')
 _NORMS = {'_BatchNorm', '_InstanceNorm', 'GroupNorm', 'LayerNorm'}
-# RMSNorm and LayerNorm2d are norms; NormHead and NormFreeBlock are not.
+# MMEngine's list lacks these, so `norm_decay_mult` would leave a language model's norms decayed.
+_NEWER_NORMS = re.compile(r'(RMS|Layer)Norm(\d[dD])?$')
+# Published configs decay other norms, such as RTMPose's ScaleNorm, so those only get a warning.
 _NORM_NAME = re.compile(r'Norm(alization)?(\d[dD])?$')
 # In a custom_keys entry these would reach the group, where nothing reads them.
-_RULE_ONLY = ('freeze', 'freeze_until', 'options', 'extra_options', 'layer_decay_rate')
+_RULE_ONLY = (
+    'freeze',
+    'freeze_until',
+    'freeze_stats',
+    'options',
+    'extra_options',
+    'layer_decay_rate',
+)
 
 
 def is_mmcv_dcn(module: nn.Module) -> bool:
@@ -84,21 +93,22 @@ class StockRule(Rule):
                 custom = replace(custom, decay_mult=1, weight_decay=None) if decay_key else custom
                 yield tensor, custom
             yield from ((tensor, by_key[key]) for key in (lr_key, decay_key) if key)
-        self._warn_of_unused_keys(context)
+        self._check_keys(context)
 
     def _keys_for(self, tensor: TensorInfo) -> tuple[str | None, str | None]:
         """Return the key that sets a tensor's lr, and the one that sets its decay."""
         module, chain = tensor.module, tensor.owners[0]
         prefix, _, leaf = tensor.name.rpartition('.')
         in_dcn = len(chain) > 1 and is_mmcv_dcn(chain[-2])
-        is_norm = bool(class_names(type(module)) & _NORMS)
+        classes = class_names(type(module))
+        is_norm = bool(classes & _NORMS)
         is_conv = isinstance(module, nn.Conv2d)
         lr_key = self._first_given(
             dcn_offset_lr_mult=in_dcn and is_conv and 'conv_offset' in prefix,
             bias_lr_mult=leaf == 'bias' and not is_norm and not in_dcn,
         )
         decay_key = self._first_given(
-            norm_decay_mult=is_norm,
+            norm_decay_mult=is_norm or any(map(_NEWER_NORMS.search, classes)),
             bias_decay_mult=leaf == 'bias' and not in_dcn,
             dwconv_decay_mult=is_conv and module.in_channels == module.groups,
             flat_decay_mult=tensor.ndim == 1 and not in_dcn,
@@ -109,31 +119,31 @@ class StockRule(Rule):
         """Return the first key that both applies and is in the config."""
         return next((key for key in applies if applies[key] and key in self.factors), None)
 
-    def _warn_of_unused_keys(self, context: Context) -> None:
-        names = [_name_in_stock(tensor) for tensor in context.tensors]
+    def _check_keys(self, context: Context) -> None:
         for key, effect in self.custom.items():
-            if not any(key in name for name in names):
+            matched = [tensor for tensor in context.tensors if key in _name_in_stock(tensor)]
+            if not matched:
                 hint = spelling_hint(key, context, self.custom)
                 context.warn(f'custom_keys[{key!r}] matches no tensor.{hint}')
-            for option in effect.options.keys() - {*self.option_names}:
+            for option in sorted(effect.options.keys() - {*self.option_names}):
                 meant = nearest(option, [*_VALUES, *self.option_names], cutoff=0.75)
+                rule = f'dict(regex={re.escape(key)!r}, {option}={effect.options[option]!r})'
+                start = f'{effect.reason} has {option!r}'
                 if option in _RULE_ONLY:
-                    context.warn(f'{effect.reason}: {option!r} works only in `rules`.')
+                    context.mistakes.append(f'{start}, which needs a rule: rules=[{rule}].')
+                elif meant == 'decay_mult' and all(map(context.has_no_decay, matched)):
+                    context.warn(f'{start}. Did you mean {meant!r}?')  # harmless, as in ViTPose
                 elif meant:
-                    context.warn(f'{effect.reason} has {option!r}. Did you mean {meant!r}?')
+                    context.mistakes.append(
+                        f'{start}. Did you mean {meant!r}? If your optimizer reads {option!r}, '
+                        "give it in a rule's extra_options."
+                    )
         has_dcn = (is_mmcv_dcn(m) for tensor in context.tensors for m in tensor.owners[0][-2:])
         if 'dcn_offset_lr_mult' in self.factors and not any(has_dcn):
             context.warn(
                 "dcn_offset_lr_mult has no offsets to act on: it sees only compiled mmcv's "
                 'deformable convolutions. dcn_lr_mult goes by names, and works on any model.'
             )
-
-
-def _is_unknown_norm(tensor: TensorInfo) -> bool:
-    """Tell whether a tensor is the gain or bias of a norm that MMEngine does not know."""
-    cls = type(tensor.module)
-    is_norm = bool(_NORM_NAME.search(cls.__name__)) and not is_matrix(tensor.shape)
-    return is_norm and not class_names(cls) & _NORMS
 
 
 def _decides_decay(effect: Effect) -> bool:
@@ -149,8 +159,8 @@ def missed_norms(plan: Plan, cfg: Mapping[str, Any]) -> list[str]:
         type(entry.tensor.module).__name__
         for entry in plan.entries
         if entry.weight_decay
-        and not entry.frozen
-        and _is_unknown_norm(entry.tensor)
+        and not (entry.frozen or is_matrix(entry.tensor.shape))
+        and _NORM_NAME.search(type(entry.tensor.module).__name__)
         and not any(map(_decides_decay, entry.effects))
     )
     if factor == 1 or not missed:
