@@ -60,13 +60,15 @@ def log_ranges(runner: Runner) -> None:
         decays = [float(group.get('weight_decay', 0)) for group in groups]
         lr_range = {f'{prefix}lr_min': min(rates), f'{prefix}lr_max': max(rates)}
         decay_range = {f'{prefix}wd_min': min(decays), f'{prefix}wd_max': max(decays)}
-        # The console shows the lr range once groups differ, and a decay once it has changed.
-        if min(rates) != max(rates):
-            lines.shown.update(lr_range)
+        # The console shows an lr that the line lacks, and a decay once it has changed.
+        base_lr = _base_lr(wrapper)
+        for key, lr in lr_range.items():
+            if not (math.isclose(lr, rates[0]) or math.isclose(lr, base_lr)):
+                lines.shown.add(key)
         lines.shown.update(k for k, v in decay_range.items() if lines.ranges.get(k, v) != v)
         lines.ranges |= lr_range | decay_range
 
-        key, base_lr = f'train/{prefix}base_lr', _base_lr(wrapper)
+        key = f'train/{prefix}base_lr'
         if key not in scalars:  # not through update_scalar, which would put it into checkpoints
             scalars[key] = HistoryBuffer([base_lr], [1], max_length=1)
         if not math.isclose(scalars[key].current(), base_lr):

@@ -2,24 +2,29 @@
 
 from mmengine.runner import Runner
 
-from ..logs import warn
 from .handover import controllers
 from .part import RunPart
+from .run import Resume
 
 
 def _highest_lr(runner: Runner) -> float:
-    groups = (group for c in controllers(runner).values() for group in c.groups())
+    groups = (group for c in controllers(runner).values() for group in c.optimizer.param_groups)
     return max((float(group.get('lr') or 0) for group in groups), default=0)
 
 
 class Reporting(RunPart):
-    _is_written = False
+    """It waits for the first iteration, so that the lr which it states is the one that is used."""
 
-    def before_train_epoch(self) -> None:
-        resume, runner = self.run.resume, self.runner
-        if resume is None or self._is_written:
+    _resume: Resume | None = None
+
+    def before_train(self) -> None:
+        self._resume = self.run.resume
+
+    def before_train_iter(self) -> None:
+        resume, runner, self._resume = self._resume, self.runner, None
+        if resume is None:
             return
-        self._is_written, report, lr = True, resume.report, _highest_lr(runner)
+        report, lr = resume.report, _highest_lr(runner)
         if resume.lr is not None:
             report.facts.insert(0, f'lr {resume.lr:.4g} -> {lr:.4g} (the highest of any group)')
         report.facts += resume.changes
@@ -34,10 +39,5 @@ class Reporting(RunPart):
                 f'the checkpoint has {whose} random state, so dropout and augmentation will differ'
             )
         report.write(f'Resumed from {resume.path or "the checkpoint"} at iteration {runner.iter}')
-        if lr == 0 and runner.iter + 1 < runner.max_iters:
-            warn(
-                'The run goes on at lr 0. If you have made it longer, raise the `end` of its '
-                'schedulers too.'
-            )
 
-    after_train = before_train_epoch  # a run that was finished starts no epoch
+    after_train_epoch = after_train = before_train_iter  # no iteration may be left

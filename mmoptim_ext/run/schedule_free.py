@@ -16,6 +16,8 @@ class ScheduleFree(RunPart):
             if has_modes(controller.optimizer) and Modes.name not in controller.parts:
                 controller.add(Modes(controller.optimizer))  # another constructor has built it
         self.modes = [p for c in found for p in c.parts.values() if isinstance(p, Modes)]
+        for modes in self.modes:
+            modes.is_driven = True
 
     def before_train_iter(self) -> None:
         for modes in self.modes:

@@ -32,6 +32,7 @@ class Modes(Part):
     """
 
     name = 'modes'
+    is_driven = False  # by SafeResumeHook, which knows when a Runner validates
 
     def __init__(
         self, optimizer: Any, around: Callable[[], AbstractContextManager] = nullcontext
@@ -48,6 +49,12 @@ class Modes(Part):
         self._enter_training()
 
     def on_start(self) -> None:
+        if self.controller.clock.max_iters and not self.is_driven:
+            raise ConfigError(
+                f"A Runner would validate and save {type(self.optimizer).__name__}'s training "
+                'weights, and not their average. Add '
+                "default_hooks.resume=dict(type='mmoptim_ext.SafeResumeHook') to the config."
+            )
         self.train()
 
     def after_load(self) -> None:

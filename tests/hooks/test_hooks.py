@@ -65,7 +65,11 @@ def test_logs_hold_the_values_that_each_iteration_used(tmp_path):
         assert (row['lr_min'], row['lr_max']) == (min(lr.values()), max(lr.values()))
         assert (row['wd_min'], row['wd_max']) == (0, max(decay.values()))
         assert row['base_lr'] == lr['head.weight']
-    assert 'lr_min: 3.1250e-06  lr_max: 5.0000e-05' in log_of(runner)
+    assert 'base_lr: 5.0000e-05 lr: 3.1250e-06' in log_of(runner)
+    assert 'lr_m' not in log_of(runner)  # those two are the greatest and the least
+    wrapper = optim('Grouped', rules=[dict(match='head', lr_mult=10)])
+    log = log_of(train(tmp_path / 'b', custom_hooks=[HOOK], optim_wrapper=wrapper))
+    assert 'lr_max: ' in log and 'lr_min' not in log
 
 
 def test_ranges_that_say_nothing_reach_the_visualizer_but_not_the_console(tmp_path):

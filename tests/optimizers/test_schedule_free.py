@@ -17,6 +17,7 @@ from toy_runs import (
     ToyData,
     ToyNet,
     assert_same_weights,
+    build,
     loader,
     make_runner,
     optim,
@@ -111,17 +112,19 @@ def test_the_same_holds_under_zero(tmp_path):
     assert statuses == [0, 0], output[-3000:]
 
 
-def test_without_the_hook_it_trains_and_the_user_calls_eval(tmp_path):
-    settings = dict(optim_wrapper=optim('Grouped', PLAIN), custom_hooks=[])
-    runner = make_runner(
-        tmp_path,
-        train_dataloader=loader(shuffle=False),
-        train_cfg=dict(by_epoch=True, max_epochs=1),
-        **settings,
-    )
-    runner.train()
-    runner.optim_wrapper.optimizer.eval()
-    assert_same_weights(runner, average_after(6))
+def test_without_the_hook_a_runner_is_refused(tmp_path):
+    runner = make_runner(tmp_path, optim_wrapper=optim('Grouped', PLAIN), custom_hooks=[])
+    with pytest.raises(ConfigError, match='not their average.*SafeResumeHook'):
+        runner.train()
+    assert_same_weights(runner, ToyNet())
+
+
+def test_a_plain_loop_calls_eval_itself():
+    wrapper = build(model := ToyNet(), 'Grouped', PLAIN)
+    for batch in torch.utils.data.DataLoader(ToyData(), 4):
+        wrapper.update_params(model(**batch)['loss'])
+    wrapper.optimizer.eval()
+    assert_same_weights(model, average_after(6))
 
 
 def test_deepspeed_is_refused():

@@ -281,14 +281,6 @@ def test_a_branch_whose_parent_has_deleted_its_best_file(tmp_path):
     assert len([*(tmp_path / 'branch').glob('best_*.pth')]) == 1
 
 
-def test_a_run_that_would_go_on_at_lr_0_says_so(tmp_path):
-    schedule = dict(param_scheduler=dict(type='PolyLR', by_epoch=False, eta_min=0, end=10))
-    leg(tmp_path, **by_iteration(10, 10), **schedule)
-    run = leg(tmp_path, resume=True, **by_iteration(20, 10), **schedule)
-    assert run.steps[15]['lr'] == 0
-    assert any(re.search(r'\bend\b', warning) for warning in warnings_of(run))
-
-
 @pytest.mark.parametrize('change', ['longer', 'new schedule'])
 def test_the_report_gives_the_lr_before_and_after(tmp_path, change):
     cosine = dict(param_scheduler=dict(type='WarmupAnnealingLR', by_epoch=False))

@@ -81,18 +81,19 @@ def _over_time(
         drawn += axes.plot(
             x, values[:, column], color=colours[column], zorder=zorder, clip_on=False
         )
-    top = values.max() * 1.05
     if 1 < len(lines) <= _MOST_IN_LEGEND:
         labels = [_label([groups[column] for column in line], key) for line in lines]
-        axes.legend(drawn, labels, loc='upper right', handlelength=1.2, borderaxespad=0)
-        under_legend = values[x >= x[-1] / 2].max()
-        top = max(top, under_legend / (0.95 - 0.07 * len(lines)))  # make room for the legend
+        below: Any = dict(loc='upper center', bbox_to_anchor=(0.5, 0), borderaxespad=4.5)
+        axes.legend(drawn, labels, ncols=2, handlelength=1.2, columnspacing=1, **below)
     axes.set_xlim(0, duration.epochs or duration.iterations)
-    axes.set_ylim(0, top or 1)
+    axes.set_ylim(0, values.max() * 1.05 or 1)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 4, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=''))
     guess = f' (assuming {duration.epoch_length:,} iterations an epoch)' if duration.assumed else ''
     axes.set_xlabel(('epoch' if duration.epochs else 'iteration') + guess)
+    if key == 'lr' and curves.is_branch:  # its shape is the same from any checkpoint
+        end = duration.epochs or duration.iterations
+        axes.set_xticks([0, end], ['checkpoint', f'{end:,}'])
 
 
 def _short(label: str) -> str:

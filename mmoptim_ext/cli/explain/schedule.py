@@ -40,12 +40,14 @@ class Curves:
     """`values` has a table for lr, weight decay and each other key that a scheduler sets.
 
     A table has a row for each of `iterations`, and a column for each of the plan's `groups`.
+    `is_branch` says that the lr cools down from a checkpoint, whose iteration is not known.
     """
 
     duration: Duration
     iterations: np.ndarray
     values: dict[str, np.ndarray]
     groups: list[dict[str, Any]]
+    is_branch: bool
 
     @property
     def lr(self) -> np.ndarray:
@@ -194,7 +196,9 @@ def _replay(explanation: Explanation, member: Member, duration: Duration) -> Cur
     except Exception as error:
         explanation.notes.append(f'A scheduler fails outside a real run: {error!r}.')
         return None
-    return Curves(duration, sampled, {key: np.array(rows[key]) for key in rows}, groups)
+    if is_branch := any(getattr(s, 'from_present', False) and not s.begin for s in schedulers):
+        explanation.notes.append("The cool-down starts at a checkpoint, from that file's lr.")
+    return Curves(duration, sampled, {key: np.array(rows[key]) for key in rows}, groups, is_branch)
 
 
 def simulate(explanation: Explanation) -> list[Curves | None]:
