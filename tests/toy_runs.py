@@ -259,3 +259,17 @@ class Sends(Hook):
 
         self.has_sent = False
         setattr(self, event, send)
+
+
+@MODELS.register_module(force=True)
+class FrozenStem(ToyNet):
+    def __init__(self):
+        super().__init__()
+        self.embed.requires_grad_(False)
+
+
+@HOOKS.register_module(force=True)
+class Releases(Hook):
+    def before_train_epoch(self, runner):
+        if runner.epoch == 1:
+            runner.model.requires_grad_(True)

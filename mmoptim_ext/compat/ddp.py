@@ -51,6 +51,10 @@ def bucket_order(model: DistributedDataParallel) -> list[int]:
     model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
     if not model._has_rebuilt_buckets:
         return []
+    return _bucketed(model)
+
+
+def _bucketed(model: DistributedDataParallel) -> list[int]:
     indices = {param: index for index, param in enumerate(model.parameters())}
     buckets = model.reducer._get_zeros_like_grad_buckets()
     return [indices[param] for bucket in buckets for param in bucket.parameters()]
@@ -59,8 +63,7 @@ def bucket_order(model: DistributedDataParallel) -> list[int]:
 def teach_bucket_order(model: DistributedDataParallel, order: list[int]) -> None:
     """Run a backward pass, without the model, in which gradients arrive in this order."""
     params = list(model.parameters())
-    trained = [index for index, param in enumerate(params) if param.requires_grad]
-    if sorted(order) != trained:
+    if sorted(order) != sorted(i for i in _bucketed(model) if params[i].requires_grad):
         return
     # Autograd runs the newest operation first.
     with replaced(model.module, 'forward', lambda _: sum(params[i].sum() for i in order[::-1])):

@@ -108,7 +108,8 @@ def reconcile(
             f'{author} leaves out {some(left_out)}, so they are frozen. If that is meant, give '
             'them a rule with freeze=True.'
         )
-    if lost := some(dict.fromkeys(source.label for source in ignored if source.key not in read)):
+    labels = (s.label if s.key else f'the rule for {s.label}' for s in ignored if s.key not in read)
+    if lost := some(dict.fromkeys(labels)):
         warnings.append(f'{author} does not call super().add_params, so it ignores {lost}.')
     return dataclasses.replace(adopted, warnings=warnings)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..compat.fsdp import is_flat_parameter, is_flat_view
 from ..compat.modules import TRANSPARENT, registered_children
 
+# A second number is a block within a stage, unless it is one layer of a Sequential.
+_NUMBERED = re.compile(r'(?P<stage>.*?(^|\.)\d+)((\.[a-z_]+)??\.\d+(?!\.(weight|bias)$))?(?=\.)')
 # Shapes are remembered, as a child of an FSDP1 model cannot reach the wrapper that knows them.
 _UNSHARDED_SHAPES = WeakTensorKeyDictionary()
 
@@ -83,6 +86,18 @@ def common_parent(names: Iterable[str]) -> str:
     columns = zip(*(name.split('.')[:-1] for name in names))
     shared = itertools.takewhile(lambda column: len(set(column)) == 1, columns)
     return '.'.join(column[0] for column in shared)
+
+
+def layer_of(name: str, whole_stages: bool = False) -> str:
+    """Return a tensor's numbered block (or the stage that holds it), or else its module.
+
+    >>> [layer_of(n) for n in ('blocks.3.mlp.0.bias', 'stages.1.blocks.0.gamma', 'head.bias')]
+    ['blocks.3', 'stages.1.blocks.0', 'head']
+    """
+    found = _NUMBERED.match(name)
+    if not found:
+        return parent_of(name) or name
+    return found['stage'] if whole_stages else found[0]
 
 
 def unwrap(module: Any) -> nn.Module:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ..checks import count, some
 from ..compat.fsdp import is_dtensor, is_sharded
-from ..grouping.layers.names import layer_of
-from ..grouping.tensors import list_tensors
+from ..grouping.tensors import layer_of, list_tensors
 from ..logs import log, warn
 from ..registry import register
 from ..update.controller import Controller

@@ -87,6 +87,20 @@ def freezing_discards_where_ddp_cannot_be_rebuilt(folder):
     assert torch.equal(model.module.embed.weight, ToyNet().embed.weight)
 
 
+def a_released_stem_is_averaged_and_resumes(folder):
+    overrides = dict(
+        model=dict(type='FrozenStem'),
+        optim_wrapper=optim(optimizer=sharded(OPTIMIZERS['sgd']), wrapper=CLIP),
+        custom_hooks=[*HOOKS, dict(type='Releases')],
+    )
+    whole = run(folder / 'a', **overrides).model.module
+    held = optim(optimizer=OPTIMIZERS['sgd'], wrapper=CLIP)
+    held['paramwise_cfg']['rules'] = [dict(match='embed', freeze_until=2)]
+    assert_same_weights(whole, run(folder / 'b', optim_wrapper=held).model.module, 1e-6)
+    resumed = run(folder / 'c', folder / 'a/epoch_2.pth', **overrides)
+    assert_same_weights(resumed.model.module, whole)
+
+
 def each_rank_resumes_its_own_random_state(folder):
     overrides = dict(
         model=dict(type='ToyNet', dropout=0.3),

@@ -31,7 +31,7 @@ ZERO = optim(optimizer=distributed_cases.sharded(distributed_cases.OPTIMIZERS['a
 
 def test_ddp_and_zero_on_two_ranks_and_then_on_three_and_one(tmp_path):
     run_cases(2, tmp_path, *CASES)
-    run_cases(3, tmp_path, 'zero_resumes_from_two_ranks')
+    run_cases(3, tmp_path, 'zero_resumes_from_two_ranks', 'a_released_stem_is_averaged_and_resumes')
     distributed_cases.zero_resumes_from_two_ranks(tmp_path / 'alone')
 
 

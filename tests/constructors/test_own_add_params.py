@@ -55,7 +55,7 @@ def test_a_key_that_the_override_reads_is_its_own_affair():
 @pytest.mark.parametrize(
     ('paramwise_cfg', 'keys', 'message'),
     [
-        ({}, dict(base=MAROptimWrapperConstructor), 'so it ignores a flat tensor'),
+        ({}, dict(base=MAROptimWrapperConstructor), 'ignores the rule for a bias'),
         ({}, dict(omits='head.bias'), 'leaves out head.bias'),
         (dict(layer_decay=0.5), {}, "'layer_decay'.*Did you mean 'layer_decay_rate'"),
         (dict(own_rtae=0.5), dict(reads='own_rate'), "'own_rtae'.*Did you mean 'own_rate'"),

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from mmengine.hooks import Hook
-from mmengine.registry import HOOKS, MODELS
-from toy_runs import ToyNet, assert_same_weights, build, optim, resume, train, update
+from toy_runs import FrozenStem, ToyNet, assert_same_weights, build, optim, resume, train, update
 
 from mmoptim_ext import MAROptimWrapperConstructor
 
@@ -21,20 +19,6 @@ SCHEDULES = dict(
         dict(type='CosineAnnealingMomentum', by_epoch=False, eta_min=0.5),
     ],
 )
-
-
-@MODELS.register_module(force=True)
-class FrozenStem(ToyNet):
-    def __init__(self):
-        super().__init__()
-        self.embed.requires_grad_(False)
-
-
-@HOOKS.register_module(force=True)
-class Releases(Hook):
-    def before_train_epoch(self, runner):
-        if runner.epoch == 1:
-            runner.model.requires_grad_(True)
 
 
 def released(*hooks, optimizer=SGD, **overrides):

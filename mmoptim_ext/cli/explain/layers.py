@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ...grouping.layers.names import layer_of
 from ...grouping.plan import Entry
-from ...grouping.tensors import ancestors
+from ...grouping.tensors import ancestors, layer_of
 from .explanation import lr_of
 
 

@@ -42,10 +42,6 @@ class LayerMap:
         """Return an exponent for names in `tower.names`. The top, and a name left out, has 0."""
         raise NotImplementedError(f'{type(self).__name__} must define exponents().')
 
-    def factors(self, tower: Tower, rate: float) -> Mapping[str, float]:
-        """Return the lr factors by name. Override this if they are not powers of `rate`."""
-        return {name: rate**exponent for name, exponent in self.exponents(tower).items()}
-
 
 def _from_ids(
     structure: Structure, layers: int, layer_id: Callable[[Place], int]

@@ -173,7 +173,7 @@ class LayerDecayRule(Rule):
         source = f'the {name!r} map' if name else type(layer_map).__name__
         tower = search.tower(path)
         try:
-            factors = layer_map.factors(tower, self.rate)
+            factors = {name: self.rate**power for name, power in layer_map.exponents(tower).items()}
         except SeveralTowers as error:
             error.lists = [join(path, pattern) for pattern in error.lists]
             raise

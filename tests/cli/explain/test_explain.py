@@ -34,6 +34,16 @@ def values(row):
     return pytest.approx((row['lr'], row['weight_decay']))
 
 
+def test_the_table_of_reasons_counts_only_tensors_that_train(tmp_path, capsys):
+    rules = [dict(match='blocks', freeze=True)]
+    cfg = config(wrapper('MAROptimWrapperConstructor', rules=rules))
+    Config(cfg).dump(tmp_path / 'c.py')
+    assert main(['explain', str(tmp_path / 'c.py')]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r' 2 +a bias: no decay', out) and re.search(r' 12 +rules.*frozen', out)
+    assert 'a flat tensor' not in out
+
+
 def test_json_gives_values_reasons_and_groups(read):
     rules = [dict(match='stem', freeze=True), dict(match='head', lr_mult=10, group='head')]
     rows, data = read(config(wrapper('MAROptimWrapperConstructor', rules=rules)))
