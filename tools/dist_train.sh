@@ -8,6 +8,9 @@ if [ $# -lt 2 ]; then
   exit 2
 fi
 
+# After SIGTERM, torchrun would give the ranks only 30 seconds to save. Older versions ignore this.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
+
 exec "${PYTHON:-python}" -m torch.distributed.run \
   --nnodes="${NNODES:-1}" \
   --node_rank="${NODE_RANK:-0}" \

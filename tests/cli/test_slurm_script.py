@@ -32,14 +32,19 @@ STAND_INS = dict(
     scontrol="""
         if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*" >> calls; fi
     """,
+    squeue="""
+        echo "${PREEMPT_TIME:-N/A}"
+    """,
     # Takes the place of a training run where only its status matters.
     quick="""
         trap 'touch signalled' TERM
         touch waiting
         until [ -e go ]; do sleep 0.02; done
+        echo "$LAST_WORDS"
         exit $STATUS
     """,
 )
+SAVED = 'Stopped by SIGTERM after iteration 5. resume_iter_5.pth is the latest checkpoint.'
 PARTS = """
 import os, pathlib, time, torch
 from mmengine.hooks import Hook
@@ -91,7 +96,7 @@ class Cluster:
         self.wait_until((self.folder / 'waiting').exists)
         name = re.search(r'^#SBATCH --signal=B:(\w+)@', SCRIPT.read_text(), re.MULTILINE)[1]
         self.shell.send_signal(signal.Signals[f'SIG{name}'])
-        self.wait_until(lambda: 'scancel --signal=TERM 77' in self.read('calls'))
+        self.wait_until(lambda: 'scancel --signal=TERM' in self.read('calls'))
 
     def finish(self):
         """Return the script's status, and how often the job has been requeued."""
@@ -135,17 +140,36 @@ def test_without_the_warning_nothing_is_requeued(cluster, status):
     assert cluster.finish() == (status, 0)
 
 
-@pytest.mark.parametrize(('status', 'requeues'), [(0, 0), (143, 1), (137, 1)])
-def test_after_the_warning_only_an_unfinished_run_is_requeued(cluster, status, requeues):
-    cluster.start('c.py', STATUS=str(status))
+@pytest.mark.parametrize(
+    ('status', 'words', 'requeues'),
+    [(0, '', 0), (143, SAVED, 1), (137, SAVED, 1), (143, '', 0), (137, 'No space is left', 0)],
+    ids=['finished', 'saved', 'saved, and srun killed a rank', 'still starting', 'failed to save'],
+)
+def test_after_the_warning_only_a_run_that_has_saved_is_requeued(cluster, status, words, requeues):
+    cluster.start('c.py', STATUS=str(status), LAST_WORDS=words)
     cluster.warn_of_the_time_limit()
     cluster.wait_until((cluster.folder / 'signalled').exists)
     assert 'requeue' not in cluster.read('calls')  # a requeue would cut the save short
     assert cluster.finish() == (status, requeues)
 
 
+def test_a_preempted_job_is_requeued(cluster):
+    """Only the tasks get SIGTERM when the grace time begins."""
+    cluster.start('c.py', STATUS='143', PREEMPT_TIME='2024-01-01T12:00:00')
+    assert cluster.finish() == (143, 1)
+
+
+def test_a_task_of_an_array_signals_and_requeues_only_itself(cluster):
+    array = dict(SLURM_ARRAY_JOB_ID='77', SLURM_ARRAY_TASK_ID='3')
+    cluster.start('c.py', STATUS='143', LAST_WORDS=SAVED, **array)
+    cluster.warn_of_the_time_limit()
+    cluster.finish()
+    calls = cluster.read('calls').splitlines()[1:]
+    assert calls == ['scancel --signal=TERM 77_3', 'scontrol requeue 77_3']
+
+
 def test_a_job_that_is_cancelled_while_it_saves_stays_cancelled(cluster):
-    cluster.start('c.py', STATUS='143')
+    cluster.start('c.py', STATUS='143', LAST_WORDS=SAVED)
     cluster.warn_of_the_time_limit()
     cluster.shell.terminate()
     assert cluster.finish() == (143, 0)
