@@ -19,8 +19,10 @@ from typing import Any
 import torch
 from mmengine.logging import HistoryBuffer
 from mmengine.optim import OneCycleParamScheduler
+from torch import load as torch_load  # weights.py replaces `torch.load` while it reads
 
 from ..checks import ConfigError
+from . import safetensors
 
 # Containers and number types. None of them can call a function that the file chooses.
 _ALLOWED = re.compile(
@@ -111,6 +113,8 @@ def verify(path: str) -> None:
 @functools.lru_cache
 def _damage(path: str, version: tuple) -> str | None:
     """`version` tells the cache when the file has changed: one resume asks several times."""
+    if path.endswith(safetensors.SUFFIX):
+        return safetensors.damage(path)
     with open(path, 'rb') as file:
         start = file.read(2)
     if start != b'PK':
@@ -141,8 +145,10 @@ def load_checkpoint(
     if not os.path.isfile(path):
         raise FileNotFoundError(f'There is no checkpoint at {path}.')
     verify(path)
+    if path.endswith(safetensors.SUFFIX):
+        return safetensors.load(path)
     if trust:
-        return torch.load(path, map_location, weights_only=False, **options)
+        return torch_load(path, map_location, weights_only=False, **options)
     return _load(path, map_location, _Unpickler, **options)
 
 
@@ -158,7 +164,7 @@ def plain_copy(state: Any) -> Any:
     """Return `state` as a resume would load it, on the CPU. Raise if a resume would refuse it."""
     torch.save(state, file := io.BytesIO())
     file.seek(0)
-    return torch.load(file, 'cpu', pickle_module=_as_module(_Unpickler), weights_only=False)
+    return torch_load(file, 'cpu', pickle_module=_as_module(_Unpickler), weights_only=False)
 
 
 def _load(path: str, map_location: Any, unpickler: type[_Unpickler], **options: Any) -> Any:
@@ -170,7 +176,7 @@ def _load(path: str, map_location: Any, unpickler: type[_Unpickler], **options: 
             with zipfile.ZipFile(path) as archive:
                 if any(name.endswith('/constants.pkl') for name in archive.namelist()):
                     raise _untrusted('TorchScript')
-        return torch.load(
+        return torch_load(
             path, map_location, pickle_module=_as_module(unpickler), weights_only=False, **options
         )
     except ConfigError as error:

@@ -46,7 +46,7 @@ def _holders(checkpoint: Mapping[str, Any]) -> list[dict]:
     hub's. A script that strips a checkpoint for publishing then takes it out too.
     """
     optimizer = checkpoint.get('optimizer') or checkpoint.get('optim_wrapper') or {}
-    first = next(iter(optimizer.values()), None)
+    first = next(iter(optimizer.values()), None) if isinstance(optimizer, dict) else None
     places = optimizer, first, checkpoint.get('message_hub')
     return [place for place in places if isinstance(place, dict) and place]
 

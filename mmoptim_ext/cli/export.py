@@ -1,163 +1,188 @@
 """`mmoptim export`: weights that load without MMEngine and without this package."""
 
 import argparse
+import ast
+import contextlib
 import functools
-import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoints.files import write_atomically
-from ..checkpoints.unpickling import load_checkpoint, peek
+from ..checkpoints import safetensors
+from ..checkpoints.files import DiskFull, write_atomically
+from ..checkpoints.version import read_run
+from ..checkpoints.weights import left_out_of, of_module, read_checkpoint, renamed, weights_of
 from ..checks import ConfigError, printable, some, unknown
-from ..ema.checkpoint import live_weights
-from ..update.modes import holds_average
+from ..compat.modules import versions_of, with_versions
+from ..ema.checkpoint import choose_weights
+from ..grouping.tensors import ancestors, leaf_of, parent_of, relative
 from .output import writing
 
-# A mapped file counts as memory until it is closed, so we open the inputs again for each slice.
-_SLICES = 16
 _CHUNK = 2**16  # elements that are summed in float64 at a time
+_STATISTICS = 'running_mean', 'running_var'  # torch's names, for files that list no buffers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add('checkpoints', nargs='+', type=Path, metavar='CHECKPOINT', help='several are averaged')
+    add('checkpoints', nargs='+', metavar='CHECKPOINT', help='or a work dir; several are averaged')
     add('-o', '--out', type=Path, required=True, metavar='FILE', help='a .safetensors or a .pth')
     add('--weights', choices=['ema', 'live'], help="by default, the checkpoint's state_dict")
     add('--prefix', metavar='MODULE', help='keep only this module, and strip its name')
-    add('--dtype', choices=['float32', 'float16', 'bfloat16', 'float64'], help='for float tensors')
+    add('--trained-only', action='store_true', help='leave out the weights that never trained')
+    add('--dtype', choices=['float32', 'float16', 'bfloat16', 'float64'], help='for the weights')
     add('--trust-checkpoint', action='store_true', help='let a checkpoint run code as it loads')
 
 
-def _read(path: Path, args: argparse.Namespace) -> dict[str, Any]:
-    """Return the entries that the flags choose. Their tensors stay on the disk until used."""
-    mmap = zipfile.is_zipfile(path)  # torch cannot map its format from before 1.6
-    checkpoint = load_checkpoint(str(path), trust=args.trust_checkpoint, mmap=mmap)
-    weights = checkpoint.get('state_dict', checkpoint) if isinstance(checkpoint, dict) else {}
-    if not any(map(torch.is_tensor, weights.values())):
-        raise ConfigError(f'{path} has no weights: it is no state_dict, and has no such key.')
-    has_ema = 'ema_state_dict' in checkpoint
-    stored = 'ema' if has_ema or holds_average(checkpoint.get('optimizer')) else 'live'
-    if has_ema and args.weights == 'live':
-        weights = {**weights, **live_weights(checkpoint)}
-    elif args.weights not in (None, stored):
-        raise ConfigError(f'{path} has no {args.weights} weights. Leave --weights out.')
-    if all(key.startswith('module.') for key in weights):  # FlexibleRunner keeps DDP's prefix
-        weights = _of_module(weights, 'module')
-    return _of_module(weights, args.prefix.rstrip('.')) if args.prefix else weights
+class _Source:
+    """What the flags choose from one file. Its tensors stay on the disk until they are used.
+
+    Attributes:
+        buffers: Their names, or None if the file does not list them.
+        meta: What the packages' `init_model` and `mmoptim test` read.
+    """
+
+    def __init__(self, path: str, args: argparse.Namespace) -> None:
+        checkpoint = read_checkpoint(path, trust=args.trust_checkpoint, mmap=True)
+        weights_of(checkpoint, path)  # refuses a foreign layout
+        choose_weights(checkpoint, args.weights, path)
+        self.path, self.weights = path, weights_of(checkpoint, path)
+        kinds, left_out = read_run(checkpoint).get('tensors'), left_out_of(checkpoint)
+        if args.trained_only:
+            if kinds is None:
+                raise ConfigError(
+                    f'{path} does not say which weights have trained. SafeResumeHook records '
+                    'that in the runs that it starts, since release 0.4.'
+                )
+            frozen = set(kinds['frozen'])
+            left_out |= frozen  # bitsandbytes saves a weight's scales under its name
+            self.weights = renamed(
+                self.weights, lambda key: key if frozen.isdisjoint(ancestors(key)) else None
+            )
+        if module := (args.prefix or '').rstrip('.'):
+            names = {'.'.join(key.split('.')[: module.count('.') + 1]) for key in self.weights}
+            modules = names - self.weights.keys()
+            if module not in modules:
+                raise unknown('module', module, modules or ['(there is none)'])
+            self.weights = of_module(self.weights, module)
+        self.buffers = kinds and {relative(name, module) for name in kinds['buffers']}
+        self.meta = dict(left_out=sorted(filter(None, (relative(n, module) for n in left_out))))
+        for key in ('dataset_meta', 'CLASSES', 'PALETTE'):
+            # Only plain data can go along. mmpose's has arrays, and is then read from the config.
+            with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
+                self.meta[key] = ast.literal_eval(repr(checkpoint['meta'][key]))
+
+    def layout(self) -> dict[str, str]:
+        tensors = {key: t for key, t in self.weights.items() if torch.is_tensor(t)}
+        for key, tensor in tensors.items():
+            if tensor.layout != torch.strided or tensor.is_quantized:
+                raise ConfigError(f'{key} is sparse or quantized, and cannot be exported.')
+        return {key: f'{tuple(t.shape)} {t.dtype}' for key, t in tensors.items()}
+
+    def refuse_nonfinite(self, key: str, values: Tensor) -> None:
+        """A buffer may hold a mask of -inf."""
+        may_be_infinite = values.eq(-torch.inf) if self.buffers is None else key in self.buffers
+        if not (values.isfinite() | (values.isinf() & may_be_infinite)).all():
+            raise ConfigError(f'{key} is not finite in {self.path}. Export an earlier checkpoint.')
 
 
-def _of_module(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
-    prefix = f'{module}.'
-    kept = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
-    if not kept:
-        names = {'.'.join(key.split('.')[: prefix.count('.')]) for key in weights}
-        raise unknown('module', module, names - weights.keys() or ['(there is none)'])
-    return kept
-
-
-def _plan(args: argparse.Namespace) -> dict[str, str]:
-    """Check that the checkpoints match. Map each tensor's name to the first that it is tied to."""
-    sources = [_read(path, args) for path in args.checkpoints]
-    layouts = [
-        {key: f'{tuple(t.shape)} {t.dtype}' for key, t in weights.items() if torch.is_tensor(t)}
-        for weights in sources
-    ]
-    first = layouts[0]
-    for path, layout in zip(args.checkpoints, layouts):
+def _matching_keys(sources: Sequence[_Source]) -> list[str]:
+    first = sources[0].layout()
+    for source in sources[1:]:
+        layout = source.layout()
         differences = [
             f'{key} is {first.get(key, "missing")} and {layout.get(key, "missing")}'
             for key in first | layout
             if first.get(key) != layout.get(key)
         ]
         if differences:
-            raise ConfigError(f'{args.checkpoints[0]} and {path} differ: {some(differences)}.')
-    if others := [key for key in sources[0] if key not in first]:
-        print(printable(f'Left out, as they are not tensors: {some(others, 20)}.'))
-    by_memory: dict[tuple, str] = {}
-    tied_to = {}
-    for key in first:
-        tensors = [weights[key] for weights in sources]
-        if any(t.layout != torch.strided or t.is_quantized for t in tensors):
-            raise ConfigError(f'{key} is a sparse or quantized tensor, which cannot be exported.')
-        memory = tuple((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors)
-        tied_to[key] = by_memory.setdefault(memory, key) if tensors[0].numel() else key
-    return tied_to
+            raise ConfigError(f'{sources[0].path} and {source.path} differ: {some(differences)}.')
+    return list(first)
 
 
-def _mean(key: str, tensors: Sequence[Tensor], dtype_name: str | None) -> Tensor:
+def _mean(key: str, sources: Sequence[_Source], dtype_name: str | None) -> Tensor:
     """Return a new tensor. Integers and booleans have no mean, so they come from the last file."""
-    last = tensors[-1].detach()
+    tensors = [source.weights[key].detach() for source in sources]
+    last = tensors[-1]
     if not (last.is_floating_point() or last.is_complex()):
         return last.clone(memory_format=torch.contiguous_format)
-    dtype = getattr(torch, dtype_name) if dtype_name and last.is_floating_point() else last.dtype
+    is_buffer = key in (sources[-1].buffers or ()) or leaf_of(key) in _STATISTICS
+    keeps_dtype = is_buffer or last.is_complex() or not dtype_name
+    dtype = last.dtype if keeps_dtype else getattr(torch, str(dtype_name))
     wide = torch.complex128 if last.is_complex() else torch.float64
     mean = torch.empty(last.shape, dtype=dtype)
-    for out, *chunks in zip(*(t.detach().flatten().split(_CHUNK) for t in (mean, *tensors))):
+    for out, *chunks in zip(*(t.flatten().split(_CHUNK) for t in (mean, *tensors))):
         exact = functools.reduce(torch.add, (chunk.to(wide) for chunk in chunks)) / len(chunks)
-        out.copy_(exact)
-        if dtype != last.dtype and (out.isinf() & exact.isfinite()).any():
-            raise ConfigError(f'{key} has values too large for {dtype_name}. Use a wider dtype.')
+        if not out.copy_(exact).to(wide).isfinite().all():
+            for source, chunk in zip(sources, chunks):
+                source.refuse_nonfinite(key, chunk.to(wide))
+            if (out.isinf() & exact.isfinite()).any():
+                raise ConfigError(f'{key} has values too large for {dtype_name}. Use a wider one.')
     return mean
 
 
-def _means(keys: Sequence[str], args: argparse.Namespace) -> tuple[dict[str, Tensor], list[str]]:
-    """Return the means, and the names of the integer tensors that differ between the files."""
-    means, uneven = {}, []
-    size = len(keys) // _SLICES + 1
-    for start in range(0, len(keys), size):
-        sources = [_read(path, args) for path in args.checkpoints]
-        for key in keys[start : start + size]:
-            tensors = [weights[key] for weights in sources]
-            means[key] = mean = _mean(key, tensors, args.dtype)
-            is_integer = not (mean.is_floating_point() or mean.is_complex())
-            if is_integer and not all(map(mean.equal, tensors)):
-                uneven.append(key)
-    return means, uneven
-
-
-def _save_safetensors(weights: dict[str, Tensor], file: BinaryIO) -> None:
-    import safetensors.torch  # not at the top: the other commands work without it
-
+def _refuse_to_replace(out: Path, paths: Sequence[str]) -> None:
+    """Only a file of weights may be replaced, such as an earlier export."""
+    if any(Path(path).exists() and out.samefile(path) for path in paths):
+        raise ConfigError(f'{out} is also an input. Choose another name.')
     try:
-        safetensors.torch.save_file(weights, file.name, metadata=dict(format='pt'))
-    except (safetensors.SafetensorError, KeyError) as error:  # KeyError: a dtype that it lacks
-        raise ConfigError(f'safetensors cannot write these weights: {error}') from None
-    # The library puts a new file in the place of ours, which only its owner could read.
-    os.chmod(file.name, os.fstat(file.fileno()).st_mode)
+        checkpoint = read_checkpoint(out, mmap=True)
+        weights_of(checkpoint, out)
+    except Exception as error:
+        raise ConfigError(f'{out} is not replaced, as it cannot be read. {error}') from None
+    if 'state_dict' in checkpoint:
+        meta = checkpoint.get('meta', {})
+        if checkpoint.keys() - {'state_dict', 'meta'} or 'iter' in meta or 'epoch' in meta:
+            raise ConfigError(f'{out} is a checkpoint of a run. Choose another name.')
+
+
+def _file(path: str) -> str:
+    if '://' not in path and not Path(path).is_file():
+        raise ConfigError(f'{path} is not a checkpoint file.')
+    return path
+
+
+def _say_what_is_lost(weights: Mapping[str, Any]) -> None:
+    if others := [key for key, value in weights.items() if not torch.is_tensor(value)]:
+        print(printable(f'Left out, as they are not tensors: {some(others, 20)}. A .pth has them.'))
+    # torch's own norm layers are at version 2, and load the same without that.
+    newer = {path for path, saved in versions_of(weights).items() if saved.get('version', 1) > 1}
+    if newer := newer - {parent_of(key) for key in weights if leaf_of(key) in _STATISTICS}:
+        names = some(sorted(path or 'the model' for path in newer))
+        print(printable(f'Other programs will not see the `_version` of {names}. A .pth has it.'))
 
 
 def run(args: argparse.Namespace) -> int:
     out: Path = args.out
-    if out.suffix not in ('.safetensors', '.pth'):
+    if out.suffix not in (safetensors.SUFFIX, '.pth'):
         raise ConfigError(f'{out} must end in .safetensors or .pth.')
-    for path in args.checkpoints:
-        if not path.is_file():
-            raise ConfigError(f'{path} is not a checkpoint file.')
-        if out.exists() and out.samefile(path):
-            raise ConfigError(f'{out} is also an input. Choose another name.')
-    if 'meta' in (peek(str(out)) or {}):
-        raise ConfigError(f'{out} is a checkpoint of a run. Choose another name.')
-
-    tied_to = _plan(args)
-    means, uneven = _means(list(dict.fromkeys(tied_to.values())), args)
-    weights = {key: means[first] for key, first in tied_to.items()}
-    tied = [key for key, first in tied_to.items() if key != first]
-    with writing(out):
-        if out.suffix == '.pth':
-            write_atomically(out, lambda file: torch.save(dict(state_dict=weights), file))
+    paths = list(map(_file, args.checkpoints))
+    if out.exists():
+        _refuse_to_replace(out, paths)
+    sources = [_Source(path, args) for path in paths]
+    last, weights, by_memory = sources[-1], {}, dict[tuple, Tensor]()
+    is_pth = out.suffix == '.pth'
+    for key in _matching_keys(sources):
+        tensors = (source.weights[key] for source in sources)
+        memory = tuple((t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors)
+        if memory in by_memory:  # safetensors has no ties, and a strict load needs each name
+            weights[key] = by_memory[memory] if is_pth else by_memory[memory].clone()
         else:
-            # safetensors has no ties. With a copy under each name, a strict load still works.
-            weights |= {key: weights[key].clone() for key in tied}
-            write_atomically(out, lambda file: _save_safetensors(weights, file))
-
-    if tied:
-        print(printable(f'Tied, and written under each name: {some(tied)}.'))
-    if uneven:
-        print(printable(f'Integers, taken from {args.checkpoints[-1]}: {some(sorted(uneven))}.'))
-    print(printable(f'Wrote {len(weights)} tensors to {out} ({out.stat().st_size / 1e6:.1f} MB).'))
+            weights[key] = by_memory[memory] = _mean(key, sources, args.dtype)
+    count = len(weights)
+    if is_pth:
+        weights = last.weights | weights
+    else:
+        _say_what_is_lost(last.weights)
+    export = dict(state_dict=with_versions(weights, versions_of(last.weights)), meta=last.meta)
+    with writing(out):
+        try:
+            write_atomically(
+                out, functools.partial(torch.save if is_pth else safetensors.save, export)
+            )
+        except DiskFull:
+            raise ConfigError(f'No space is left for {out}.') from None
+    print(printable(f'Wrote {count} tensors to {out} ({out.stat().st_size / 1e6:.1f} MB).'))
     return 0

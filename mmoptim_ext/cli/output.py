@@ -32,7 +32,7 @@ def writing(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise ConfigError(f'Cannot write {path}: {error.strerror}.') from None
+        raise ConfigError(f'Cannot write {path}: {error.strerror or error}.') from None
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +10,12 @@ from typing import Any
 import torch
 from mmengine.logging import HistoryBuffer
 
-from ..checkpoints.unpickling import DamagedCheckpoint, load_checkpoint, peek, verify
+from ..checkpoints.unpickling import DamagedCheckpoint, peek, verify
 from ..checkpoints.version import has_optimizer, read_record, read_run
+from ..checkpoints.weights import read_checkpoint, weights_of
 from ..checks import ConfigError, some, walk_nested
-from ..ema.checkpoint import live_weights
+from ..ema.checkpoint import kind_of_weights, live_weights
 from ..run.report import settings_in
-from ..update.modes import holds_average
 
 
 @dataclass
@@ -85,18 +84,16 @@ def _sizes(path: Path, checkpoint: dict, weights: dict, record: dict) -> dict[st
         seen |= new
     logs = (v for _, v in walk_nested(checkpoint.get('message_hub')) if type(v) is HistoryBuffer)
     sizes['logged values'] = sum(array.nbytes for buffer in logs for array in buffer.data)
-    sizes['other'] = max(0, path.stat().st_size - sum(sizes.values()))
+    sizes['other'] = max(0, path.stat().st_size - sum(sizes.values())) if path.exists() else 0
     return {heading: size for heading, size in sizes.items() if size}
 
 
 def _fill(summary: Summary, checkpoint: dict) -> None:
-    meta, weights = checkpoint.get('meta', {}), checkpoint.get('state_dict', checkpoint)
-    if not isinstance(meta, dict) or ('optimizer' in checkpoint and 'state_dict' not in checkpoint):
+    meta, weights = checkpoint.get('meta', {}), weights_of(checkpoint, 'this file')
+    if not all(isinstance(checkpoint.get(key) or {}, dict) for key in ('meta', 'optimizer')):
         raise ConfigError("Its layout is not MMEngine's.")
     summary.iter, summary.epoch = meta.get('iter'), meta.get('epoch')
     record, tensors = read_run(checkpoint), _tensors(weights)
-    if not tensors:
-        raise ConfigError('It has no weights.')
     if not has_optimizer(checkpoint):
         summary.problems.append('It has no optimizer state.')
     elif summary.iter is None or 'message_hub' not in checkpoint:
@@ -106,9 +103,9 @@ def _fill(summary: Summary, checkpoint: dict) -> None:
         summary.sound = summary.resumable = False
         summary.problems.append(f'There is NaN in {some(broken)}.')
     summary.optimizers = list(_optimizers(checkpoint))
-    summary.weights = 'schedule-free' if holds_average(checkpoint.get('optimizer')) else 'live'
-    if 'ema_state_dict' in checkpoint:
-        live, summary.weights = live_weights(checkpoint), 'ema'
+    summary.weights = kind_of_weights(checkpoint)
+    if live := live_weights(checkpoint):
+        live = weights_of(checkpoint | dict(state_dict=live), 'this file')
         summary.averaged = [k for k, t in tensors.items() if not t.equal(live.get(k, t).to(t))]
     info = checkpoint.get('message_hub', {}).get('runtime_info', {})
     for key, score in info.items():  # with several metrics, both keys have a suffix
@@ -127,16 +124,16 @@ def _fill(summary: Summary, checkpoint: dict) -> None:
     summary.sizes = _sizes(Path(summary.path), checkpoint, weights, record)
 
 
-def summarize(path: Path) -> Summary:
+def summarize(path: Path | str) -> Summary:
     summary = Summary(str(path))
     try:
-        verify(str(path))
-        if path.is_dir():
+        if Path(path).is_dir():
+            verify(str(path))
             raise ConfigError("It is a folder of shards, which is left to the run's strategy.")
         try:
-            checkpoint = load_checkpoint(str(path), mmap=zipfile.is_zipfile(path))
+            checkpoint = read_checkpoint(path, mmap=True)
         except ConfigError as error:  # if only a foreign object is in the way, show the rest
-            if (checkpoint := peek(str(path))) is None:
+            if isinstance(error, DamagedCheckpoint) or (checkpoint := peek(str(path))) is None:
                 raise
             summary.problems.append(str(error))
         _fill(summary, checkpoint if isinstance(checkpoint, dict) else {})

@@ -9,8 +9,12 @@ from mmengine.evaluator import DumpResults
 from mmengine.hooks import EMAHook, Hook
 from mmengine.registry import HOOKS, DefaultScope
 
+from ..checkpoints.fitting import Fit, bare
+from ..checkpoints.version import read_run
+from ..checkpoints.weights import read_checkpoint, weights_of
 from ..checks import ConfigError
-from ..ema.checkpoint import live_weights
+from ..compat.modules import versions_of, with_versions
+from ..ema.checkpoint import choose_weights
 from ..registry import lookup
 from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config
 
@@ -30,20 +34,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(flag, dest=flag, nargs='?', const=True, help=argparse.SUPPRESS)
 
 
-class _ChosenWeights(Hook):
-    """Has the runner load one of a checkpoint's two sets of weights."""
+class _Weights(Hook):
+    """Has the runner load the chosen set of weights, over the frozen ones that the file lacks."""
 
-    def __init__(self, choice: str) -> None:
-        self.choice = choice
+    def __init__(self, args: argparse.Namespace, base: str | None) -> None:
+        self.args, self.base = args, base
+        self.fit: Fit | None = None  # DeepSpeed loads its folders without a word to hooks
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
-        if 'ema_state_dict' not in checkpoint and self.choice == 'ema':
-            raise ConfigError(
-                '--weights ema: the checkpoint has one set of weights and no ema_state_dict. '
-                'Leave the flag out to test that set.'
+        choose_weights(checkpoint, self.args.weights, self.args.checkpoint)
+        fit = self.fit = Fit(runner.model, checkpoint, self.args.checkpoint)
+        trained = fit.trained(fit.absent)
+        if not len(trained) < len(fit.absent) < fit.count:
+            return
+        # Get the frozen weights as training did. A Runner does not initialize a model to test it.
+        if hasattr(model := bare(runner.model), 'init_weights'):
+            model.init_weights()
+        if path := self.base or read_run(checkpoint).get('identity', {}).get('weights'):
+            base = weights_of(read_checkpoint(path, trust=self.args.trust_checkpoint), path)
+            own, kept = checkpoint['state_dict'], {k: base[k] for k in base if k not in trained}
+            checkpoint['state_dict'] = with_versions(
+                kept | own, versions_of(base) | versions_of(own)
             )
-        if 'ema_state_dict' in checkpoint and self.choice == 'live':
-            checkpoint['state_dict'].update(live_weights(checkpoint))
+        self.fit = Fit(runner.model, checkpoint, self.args.checkpoint)
+
+    def before_test(self, runner: Any) -> None:
+        if self.fit:
+            self.fit.check(complete=True)
 
 
 def _unsupported(cfg: Config, reason: str) -> ConfigError:
@@ -90,11 +107,12 @@ def run(args: argparse.Namespace) -> int:
         _use_tta(cfg)
     if args.show_dir:
         _draw_into(cfg, args.show_dir)
+    weights = _Weights(args, None if cfg.get('resume') else cfg.get('load_from'))
     cfg.load_from, cfg.resume = args.checkpoint, False
     with open_runner(cfg, resume_arguments(cfg, trust=args.trust_checkpoint)) as runner:
         if args.weights:  # the config's own hook would have a say too
             runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, EMAHook)]
-            runner.register_hook(_ChosenWeights(args.weights))
+        runner.register_hook(weights)
         if args.out:
             runner.test_evaluator.metrics.append(DumpResults(args.out))
         runner.test()

@@ -1,18 +1,21 @@
 """The tensors of a model that rank 0's `state_dict` does not hold."""
 
 import zlib
-from collections.abc import Container
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from mmengine.hooks import EMAHook
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..checkpoints.fitting import keys_by_tensor
+from ..checkpoints.weights import plain_name
 from ..checks import some
+from ..compat.averaging import saved_buffers
 from ..compat.fsdp import is_sharded
-from ..grouping.tensors import list_tensors, unwrap
+from ..ema.stock import ema_hooks
+from ..grouping.tensors import join, list_tensors, modules_by_path, unwrap
 from . import ranks
 from .part import RunPart
 
@@ -26,14 +29,37 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def _holds(keys: Container[str], name: str) -> bool:
-    return name in keys or f'module.{name}' in keys  # FlexibleRunner keeps DDP's prefix
-
-
-def left_out(model: nn.Module, keys: Container[str]) -> dict[str, Tensor]:
+def left_out(model: nn.Module, keys: Iterable[str]) -> dict[str, Tensor]:
     """Return the frozen weights that a `state_dict` with these keys lacks, as LoRA's does."""
-    frozen = (tensor for tensor in list_tensors(model) if not tensor.param.requires_grad)
-    return {tensor.name: tensor.param for tensor in frozen if not _holds(keys, tensor.name)}
+    absent = (tensor for tensor, key in keys_by_tensor(model, keys).items() if key is None)
+    return {tensor.name: tensor.param for tensor in absent if not tensor.param.requires_grad}
+
+
+class TensorKinds(RunPart):
+    """Records what `export` cannot tell from a `state_dict`, such as what has never trained."""
+
+    def attach(self, stack: ExitStack) -> None:
+        self._frozen = list_tensors(self.runner.model)
+        if self.run.resume:
+            saved = set(self.run.resume.record.get('tensors', {}).get('frozen', ()))
+            self._frozen = [tensor for tensor in self._frozen if tensor.name in saved]
+
+    def before_train_iter(self) -> None:
+        self._frozen = [tensor for tensor in self._frozen if not tensor.param.requires_grad]
+
+    def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+        self.before_train_iter()
+        model = unwrap(self.runner.model)
+        modules = modules_by_path(model).items()
+        record['tensors'] = dict(
+            frozen=[name for tensor in self._frozen for name in tensor.names],
+            buffers=[join(path, name) for path, m in modules for name in saved_buffers(m)],
+            wrapped=[
+                plain_name(path)
+                for path, module in model.named_modules()
+                if isinstance(module, nn.parallel.DistributedDataParallel)
+            ],
+        )
 
 
 class LeftOutWeights(RunPart):
@@ -78,7 +104,7 @@ class Buffers(RunPart):
 
     def _buffers(self) -> dict[str, Tensor]:
         """Names start with '0.' in the model, and with '1.' and so on in EMAHook's copies."""
-        averages = [hook.ema_model for hook in self.runner.hooks if isinstance(hook, EMAHook)]
+        averages = [hook.ema_model for hook in ema_hooks(self.runner)]
         models = [unwrap(self.runner.model), *(m for m in averages if isinstance(m, nn.Module))]
         named = (item for i, model in enumerate(models) for item in model.named_buffers(str(i)))
         return {name: buffer for name, buffer in named if _is_whole(buffer)}
@@ -101,8 +127,9 @@ class Buffers(RunPart):
 
     def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
         own = record['ranks'][0].get(self.name, {}) if record.get('ranks') else {}
+        saved = {key.removeprefix('module.') for key in checkpoint.get('state_dict', ())}  # DDP's
         for name in list(own):
-            if not name.startswith('0.') or _holds(checkpoint.get('state_dict', ()), name[2:]):
+            if not name.startswith('0.') or name[2:].removeprefix('module.') in saved:
                 del own[name]
 
     def before_train(self) -> None:

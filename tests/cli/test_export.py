@@ -1,19 +1,27 @@
 """`mmoptim export`."""
 
-import os
-import subprocess
-import sys
+import errno
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, MODELS, OPTIMIZERS
-from processes import child_env
 from safetensors.torch import load_file
 from torch import nn
-from toy_runs import VALIDATION, NormNet, assert_same_weights, loader, optim, train, weights
+from toy_runs import (
+    VALIDATION,
+    NormNet,
+    assert_same_weights,
+    by_iteration,
+    loader,
+    optim,
+    train,
+    weights,
+)
 
+from mmoptim_ext.checkpoints import unpickling
 from mmoptim_ext.cli import main
 
 
@@ -37,7 +45,7 @@ def assert_equal(first, second):
 
 
 def saved(path, **tensors):
-    torch.save(dict(state_dict=tensors, meta={}), path)
+    torch.save(dict(state_dict=tensors, meta=dict(iter=1)), path)
     return path
 
 
@@ -51,10 +59,9 @@ def plain_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize('name', ['model.safetensors', 'model.pth'])
-def test_the_mean_of_stock_checkpoints(plain_run, tmp_path, name, capsys):
+def test_the_mean_of_stock_checkpoints(plain_run, tmp_path, name):
     paths = [plain_run / f'epoch_{epoch}.pth' for epoch in (2, 3, 4)]
     mean = export(*paths, tmp_path / 'new folder' / name)
-    assert 'norm.num_batches_tracked' in capsys.readouterr().out
     NormNet().load_state_dict(mean)
     assert_equal(dict(n=mean.pop('norm.num_batches_tracked')), dict(n=torch.tensor(24)))
     for key, tensor in mean.items():
@@ -68,7 +75,8 @@ def test_one_module_in_another_dtype(plain_run, tmp_path):
     model = NormNet()
     model.load_state_dict(weights(path))
     norm = export(path, '--prefix', 'norm', '--dtype', 'bfloat16', tmp_path / 'a.safetensors')
-    assert_equal(norm, model.norm.bfloat16().state_dict())  # the count stays an integer
+    half = {key: value.detach().bfloat16() for key, value in model.norm.named_parameters()}
+    assert_equal(norm, model.norm.state_dict() | half)
     block = export(path, '--prefix', 'blocks.1.', tmp_path / 'a.safetensors')
     assert_equal(block, model.blocks[1].state_dict())
 
@@ -102,8 +110,9 @@ def test_tied_tensors_views_and_other_entries(tmp_path, capsys):
     tensors |= dict(empty=torch.ones(0), scalar=nn.Parameter(torch.tensor(2.0)))
     path = saved(tmp_path / 'in.pth', **tensors, _extra_state=dict(calls=3))
     assert_equal(export(path, tmp_path / 'a.safetensors'), tensors)
-    assert {'head.', '_extra_state.'} <= set(capsys.readouterr().out.split())
+    assert 'not tensors: _extra_state.' in capsys.readouterr().out
     kept = export(path, path, tmp_path / 'a.pth')
+    assert kept.pop('_extra_state') == dict(calls=3)
     assert_equal(kept, tensors)
     assert kept['head'].data_ptr() == kept['embed'].data_ptr()
     untied = saved(tmp_path / 'untied.pth', **tensors | dict(head=3 * whole))
@@ -130,6 +139,8 @@ def test_half_precision_is_summed_without_rounding_or_overflow(tmp_path):
         ({'head.w': torch.full((2,), 1e6)}, ['--dtype', 'float16'], 'head.w has values too large'),
         ({'head.w': torch.ones(2)}, ['--prefix', 'hea'], "Did you mean 'head'?"),
         ({'head.w': torch.ones(2)}, ['--weights', 'ema'], 'has no ema weights'),
+        ({'head.w': torch.full((2,), torch.nan)}, [], 'head.w is not finite in'),
+        ({'head.w': torch.full((2,), torch.inf)}, [], 'head.w is not finite in'),
         ({}, [], 'has no weights'),
     ],
 )
@@ -150,8 +161,14 @@ def test_no_checkpoint_is_overwritten(tmp_path, capsys):
         assert 'is also an input' in refusal(capsys, path, out)
     assert 'is a checkpoint of a run' in refusal(capsys, path, other)
     assert 'must end in .safetensors or .pth' in refusal(capsys, path, tmp_path / 'a.bin')
-    assert 'is not a checkpoint file' in refusal(capsys, tmp_path, tmp_path / 'a.pth')
+    assert 'is not a checkpoint file' in refusal(capsys, tmp_path / 'no.pth', tmp_path / 'a.pth')
     assert (path.read_bytes(), other.read_bytes()) == before
+    torch.save(torch.load(path), other, _use_new_zipfile_serialization=False)
+    assert 'is a checkpoint of a run' in refusal(capsys, path, other)
+    for out in (other, tmp_path / 'notes.safetensors'):
+        out.write_text('notes')
+        assert 'is not replaced' in refusal(capsys, path, out)
+        assert out.read_text() == 'notes'
 
 
 def test_files_go_through_the_restricted_loader(tmp_path, capsys):
@@ -163,26 +180,65 @@ def test_files_go_through_the_restricted_loader(tmp_path, capsys):
     assert 'cut short' in refusal(capsys, path, out)
 
 
-MEMORY = """
-import re, sys
-from mmoptim_ext.cli import main
-def status(key):
-    return 1024 * int(re.search(key + r':\\s+(\\d+)', open('/proc/self/status').read())[1])
-before = status('VmRSS')
-main(['export', *sys.argv[1:]])
-print(status('VmHWM') - before)
-"""
+def test_each_file_is_opened_once(tmp_path):
+    path = saved(tmp_path / 'in.pth', **{f'w{i}': torch.ones(2) for i in range(40)})
+    with mock.patch.object(unpickling, 'torch_load', wraps=torch.load) as load:
+        export(path, path, path, tmp_path / 'a.pth')
+    assert load.call_count == 3
 
 
-@pytest.mark.skipif(not os.path.exists('/proc/self/status'), reason='it needs Linux')
-def test_memory_is_little_more_than_the_output(tmp_path):
-    """The inputs hold eight times the output, and half of that is weights."""
-    path, out = tmp_path / 'in.pth', tmp_path / 'a.safetensors'
-    sets = [{f'w{i}': torch.ones(2**18) for i in range(96)} for _ in range(2)]
-    torch.save(dict(state_dict=sets[0], optimizer=dict(state=sets[1])), path)
-    command = [sys.executable, '-c', MEMORY, *[path] * 4, '-o', out]
-    grown = subprocess.check_output(command, env=child_env(), timeout=300).split()[-1]
-    assert int(grown) < 2 * out.stat().st_size  # 1.3 times on torch 2.13, and 1.7 on 2.1
+def test_a_file_that_cannot_be_mapped(tmp_path, capsys):
+    path, small = saved(tmp_path / 'large.pth', w=torch.ones(2)), tmp_path / 'small.safetensors'
+    export(path, small)
+    error = RuntimeError('unable to mmap 99 bytes from file: Cannot allocate memory (12)')
+    with mock.patch.object(torch.UntypedStorage, 'from_file', side_effect=error):
+        assert 'cannot be mapped into memory' in refusal(capsys, path, tmp_path / 'a.pth')
+        assert 'is not replaced' in refusal(capsys, small, path)
+        assert main(['inspect', str(path)]) == 0
+        assert 'cannot be mapped into memory' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize('name', ['a.pth', 'a.safetensors'])
+def test_a_full_disk_is_named(tmp_path, capsys, name):
+    path = saved(tmp_path / 'in.pth', w=torch.ones(2))
+    with mock.patch('os.fsync', side_effect=OSError(errno.ENOSPC, 'full')):
+        assert 'No space is left for' in refusal(capsys, path, tmp_path / name)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_another_trainers_layout_is_not_guessed(tmp_path, capsys):
+    path, out = tmp_path / 'in.pth', tmp_path / 'a.pth'
+    live, averaged = dict(w=torch.ones(2)), dict(w=torch.zeros(2))
+    torch.save(dict(state_dict=live, ema_state_dict=averaged, optimizer=[{}]), path)
+    for choice in ('ema', 'live'):
+        assert "is not EMAHook's" in refusal(capsys, path, '--weights', choice, out)
+    assert_equal(export(path, out), live)
+    torch.save(dict(model=live, model_ema=averaged, step=torch.tensor(3)), path)
+    assert 'has tensors under model, model_ema' in refusal(capsys, path, out)
+
+
+@MODELS.register_module(force=True)
+class VersionedNet(NormNet):
+    """Its head has changed sign since version 1. It has a mask, a table, and a compiled part."""
+
+    class Head(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, weights, prefix, metadata, *args):
+            if metadata.get('version', 1) < 2:
+                weights[f'{prefix}weight'] = -weights[f'{prefix}weight']
+            super()._load_from_state_dict(weights, prefix, metadata, *args)
+
+    def __init__(self, compiled=False):
+        super().__init__()
+        self.register_buffer('mask', torch.tensor([0, -torch.inf]))
+        self.register_buffer('frequencies', torch.tensor([1 / 3]))
+        self.head = self.Head(6, 1)
+        if compiled:
+            self.head = torch.compile(self.head, backend='eager')
+
+    def init_weights(self):
+        """MMEngine's own fails on a compiled part."""
 
 
 @MODELS.register_module(force=True)

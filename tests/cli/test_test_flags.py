@@ -116,4 +116,4 @@ def test_weights_chooses_the_average_or_the_live_ones(command, tmp_path, hook, f
 def test_a_checkpoint_without_an_average_has_only_live_weights(command, capsys):
     assert command('--weights', 'live') == 0
     assert command('--weights', 'ema') == 2
-    assert 'no ema_state_dict' in capsys.readouterr().err
+    assert 'has no ema weights' in capsys.readouterr().err
