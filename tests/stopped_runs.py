@@ -230,7 +230,7 @@ def config_file(path, hooks=(), **overrides):
 
 def follow_advice(command, output):
     """Return the command that the last stop message asks for, as its reader would type it."""
-    sentence = re.findall(r'Stopped by SIG.*To go on,(.*)', output)[-1]
+    sentence = re.findall(r'Stopped by SIG.*To resume,(.*)', output)[-1]
     pieces = [shlex.split(words) for words in re.findall('`(--.*?)`', sentence)]
     assert pieces or 'run the same command' in sentence, sentence
     command = list(command)

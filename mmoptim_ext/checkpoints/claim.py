@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import socket
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -26,8 +27,8 @@ if os.name == 'posix':
 
 
 @contextlib.contextmanager
-def claim(work_dir: str, *, probe: bool = False) -> Iterator[None]:
-    """Hold the work dir, or with `probe` only see that it is free and can be written.
+def claim(work_dir: str | Path, *, probe: bool = False) -> Iterator[None]:
+    """Hold a work dir or out_dir, or with `probe` only see that it is free and can be written.
 
     The lock ends with the process, however that dies. It is a `flock`, because a POSIX lock would
     also end when a hook opens and closes the file, as a copy of the work dir does.
@@ -35,10 +36,11 @@ def claim(work_dir: str, *, probe: bool = False) -> Iterator[None]:
     path = Path(work_dir, '.lock')
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=work_dir).close()
         file = open(path, 'a+')  # noqa: SIM115
     except OSError as error:
         raise ConfigError(
-            f'Cannot write in the work dir {work_dir}: {error.strerror}. Choose another --work-dir.'
+            f'Cannot write in {work_dir}: {error.strerror}. Choose another work dir or out_dir.'
         ) from None
     with file:
         try:

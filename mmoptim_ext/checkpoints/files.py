@@ -4,9 +4,12 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
+
+from mmengine.fileio import HardDiskBackend, LocalBackend
+from mmengine.hooks import CheckpointHook
 
 #: The name of a checkpoint that a signal or the timer has asked for.
 EXTRA_TEMPLATE = 'resume_iter_{}.pth'
@@ -15,6 +18,10 @@ _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 class DiskFull(OSError):
     """There was no room for a checkpoint."""
+
+
+class RuinedWeights(FloatingPointError):
+    """The weights are no longer finite."""
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
@@ -44,6 +51,22 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
             os.close(descriptor)
 
 
-def step_of(path: Path) -> int:
-    """Return the last number in a file's name, or 0."""
-    return int(([0] + re.findall(r'\d+', path.stem))[-1])
+def is_local(hook: CheckpointHook) -> bool:
+    backend = getattr(hook, 'file_backend', LocalBackend())  # it has none until `before_train`
+    backend = getattr(backend, 'backend', backend)
+    return isinstance(getattr(backend, 'client', backend), LocalBackend | HardDiskBackend)
+
+
+def fits(name: str, template: str) -> bool:
+    """Could a `filename_tmpl` have given this name? `*` in it stands for any text."""
+    pattern = r'\d+'.join(map(re.escape, re.split('{.*?}', template)))
+    return bool(re.fullmatch(pattern.replace(r'\*', '.*'), name))
+
+
+def size_of(paths: Iterable[Path]) -> int:
+    files = (file for path in paths for file in (path, *path.glob('**/*')) if file.is_file())
+    return sum(file.stat().st_size for file in files)
+
+
+def in_units(size: int) -> str:
+    return f'{size / 1e6:,.1f} MB' if size >= 1e6 else f'{size / 1e3:.1f} kB'

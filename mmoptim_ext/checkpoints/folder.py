@@ -1,45 +1,61 @@
-"""The checkpoints of a work dir, and which of them is furthest on. No clock decides that."""
+"""The checkpoints of a work dir. Names say which files count, and contents give their order."""
 
 import contextlib
+import itertools
 import json
-import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..checks import ConfigError
 from ..logs import warn
-from .files import EXTRA_TEMPLATE, step_of, write_atomically
+from .files import EXTRA_TEMPLATE, fits, write_atomically
 from .unpickling import DamagedCheckpoint, peek, verify
-from .version import read_run
-
-
-class Milestone(NamedTuple):
-    """How far a run had come. Tuples of this kind compare by progress, across batch sizes too."""
-
-    epoch: float = -1
-    is_mid_epoch: bool = False
-    iteration: int = -1
+from .version import has_optimizer, read_run
 
 
 @dataclass
 class Header:
-    """What a checkpoint says of itself. Before format 3 its `identity` is empty."""
+    """What a checkpoint says of itself.
+
+    Attributes:
+        progress: Epochs done, whether another has begun, and iterations done.
+        identity: Empty before format 3. Its `past`, from format 4 on, has the stamps of the files
+            that the run had saved before, by name.
+        stamp: Tells this save from any other. A copy of the file has the same.
+    """
 
     path: Path
-    milestone: Milestone
+    meta: dict[str, Any]
+    progress: tuple[int, bool, int]
     identity: dict[str, Any]
+    stamp: str
 
     @classmethod
-    def read(cls, path: Path) -> 'Header':
-        checkpoint = peek(str(path)) or {}
-        meta, record = checkpoint.get('meta', {}), read_run(checkpoint)
-        mid_epoch = is_mid_epoch(checkpoint, record)
-        milestone = Milestone(meta.get('epoch', -1), mid_epoch, meta.get('iter', -1))
-        return cls(path, milestone, record.get('identity', {}))
+    def read(cls, path: Path) -> 'Header | None':
+        """Return None if the file does not open, or is not a runner's checkpoint."""
+        shards = sorted(path.rglob('*.pt*')) if path.is_dir() else [path]
+        for checkpoint in filter(None, map(peek, map(str, shards))):
+            if 'message_hub' in checkpoint and 'iter' in (meta := checkpoint.get('meta', {})):
+                record = read_run(checkpoint)
+                progress = meta.get('epoch', 0), is_mid_epoch(checkpoint, record), meta['iter']
+                identity = record.get('identity', {})
+                marks = progress, meta.get('time'), identity.get('id'), has_optimizer(checkpoint)
+                return cls(path, meta, progress, identity, identity.get('stamp', repr(marks)))
+        return None
+
+    def follows(self, other: 'Header', is_beside: bool) -> bool:
+        """Is `other` this checkpoint, or in its past? A stock file knows only its neighbours."""
+        own, theirs = self.identity, other.identity
+        if 'past' in own:
+            return other.stamp in (self.stamp, *own['past'].values())
+        if own and theirs:
+            is_older = 'past' not in theirs and theirs['serial'] <= own['serial']
+            return is_older and theirs['id'] == own['id']
+        return is_beside and other.progress <= self.progress
 
 
 def is_mid_epoch(checkpoint: dict[str, Any], record: dict[str, Any]) -> bool:
@@ -49,122 +65,172 @@ def is_mid_epoch(checkpoint: dict[str, Any], record: dict[str, Any]) -> bool:
 
 
 class Folder:
-    """A work dir. The last two arguments are CheckpointHook's, as the config gives them.
+    """A work dir, and its folders under `out_dir`. The latest start leaves notes in `.run.json`.
 
-    Beside MMEngine's pointer `last_checkpoint`, it holds `.run.json`. That has the `id` of the run
-    that last started here, and the names of the files that a rollback has `abandoned`.
+    Args:
+        series: `out_dir` and `filename_tmpl` of each CheckpointHook. By default those in the notes.
+
+    Attributes:
+        dirs: Where each series lies. Those that are local, and the work dir, are the `roots`.
+        start: A file elsewhere, which is resumed until the latest start has saved one of its own.
+            It is None if the notes are lost.
+        abandoned: The files that a rollback under release 0.3 has left here.
     """
 
-    def __init__(
-        self, work_dir: str, out_dir: str | None = None, filename_tmpl: str | None = None
-    ) -> None:
-        self.work_dir = Path(work_dir).absolute()
-        self.dirs = [self.work_dir]
-        if out_dir and Path(out_dir).absolute() != self.work_dir:
-            self.dirs.append(Path(out_dir, self.work_dir.name).absolute())
-        own = [filename_tmpl] if filename_tmpl else ['epoch_{}.pth', 'iter_{}.pth']
-        self.templates = [EXTRA_TEMPLATE, *own]
+    def __init__(self, work_dir: str | Path, series: Iterable[tuple[Any, Any]] = ()) -> None:
+        self.work_dir = Path(os.path.abspath(work_dir))
+        noted, self.abandoned = [], []
+        self.start: str | None = None
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
+            notes = json.loads((self.work_dir / '.run.json').read_bytes())
+            self.start, self.abandoned = str(notes.get('start', '')), [*notes.get('abandoned', ())]
+            noted = [(out and self.path(out), str(name)) for out, name in notes.get('series', ())]
+        self.series = list(series) or noted
+        self.dirs = [self._dir_under(str(out or self.work_dir)) for out, _ in self.series]
+        local = [*(Path(place) for place in self.dirs if '://' not in place), self.work_dir]
+        self.roots = list({root.resolve(): root for root in local}.values())
+        given = (template for _, template in (*self.series, *noted) if template)
+        self.templates = {EXTRA_TEMPLATE, 'epoch_{}.pth', 'iter_{}.pth', *given}
 
-    def _read(self, name: str) -> str:
+    def _dir_under(self, out_dir: str) -> str:
+        if out_dir == str(self.work_dir):
+            return out_dir
+        parent = out_dir if '://' in out_dir else os.path.abspath(out_dir)
+        return os.path.join(parent, self.work_dir.name)
+
+    def name(self, path: str | Path) -> str:
+        """Spell a path so that it stays right when the work dir is moved. `path` undoes that."""
+        whole = str(path) if '://' in str(path) else os.path.abspath(path)
+        return whole.removeprefix(f'{self.work_dir}{os.sep}')
+
+    def path(self, name: str) -> str:
+        return name if '://' in name else os.path.join(self.work_dir, name)
+
+    def within(self, path: str | Path) -> Path | None:
+        """Return the way to a file from the nearest root, if one holds it."""
+        file, roots = Path(os.path.abspath(path)), [root.resolve() for root in self.roots]
+        return next((file.relative_to(up) for up in file.parents if up.resolve() in roots), None)
+
+    def point_to(self, path: str | Path | None) -> None:
+        """Say what `--resume` takes, in our notes and in MMEngine's `last_checkpoint`."""
+        series = [(out and self.name(out), template) for out, template in self.series]
+        self.start = self.name(path) if path and Path(path) not in self.files(best=False) else ''
+        notes = json.dumps(dict(series=series, start=self.start)).encode()
+        write_atomically(self.work_dir / '.run.json', lambda file: file.write(notes))
+        pointer = self.work_dir / 'last_checkpoint'
+        if path is None:
+            pointer.unlink(missing_ok=True)
+        else:
+            whole = os.fsencode(self.path(self.name(path)))
+            write_atomically(pointer, lambda file: file.write(whole))
+
+    def pointer(self) -> str:
         with contextlib.suppress(FileNotFoundError):
-            return (self.work_dir / name).read_text(errors='replace').strip()
+            text = (self.work_dir / 'last_checkpoint').read_text(errors='replace').strip()
+            return text.replace('\0', '')
         return ''
 
-    def notes(self) -> dict[str, Any]:
-        return dict(id=None, abandoned=[]) | json.loads(self._read('.run.json') or '{}')
-
-    def note(self, **changes: Any) -> None:
-        text = json.dumps(self.notes() | changes)
-        write_atomically(self.work_dir / '.run.json', lambda file: file.write(text.encode()))
-
-    def point_to(self, path: str) -> None:
-        pointer = self.work_dir / 'last_checkpoint'
-        write_atomically(pointer, lambda file: file.write(os.fsencode(path)))
-
-    def holds(self, path: str | Path) -> bool:
-        return Path(path).resolve().parent in [folder.resolve() for folder in self.dirs]
-
-    def series(self) -> list[list[Path]]:
-        """Return the files of each folder and each kind of name, highest number first."""
-        found, abandoned = [], self.notes()['abandoned']
-        for folder in filter(Path.is_dir, self.dirs):
-            names = [name for name in os.listdir(folder) if name not in abandoned]
-            for template in self.templates:
-                pattern = r'\d+'.join(map(re.escape, re.split('{.*?}', template)))
-                paths = [folder / name for name in names if re.fullmatch(pattern, name)]
-                found.append(sorted(paths, key=step_of, reverse=True))
-        return found
-
     def _pointed(self) -> Path | None:
-        """The pointer is absolute, and the folder may have been moved or copied since."""
-        pointed = Path(self._read('last_checkpoint'))
-        if not pointed.name:
+        """The pointer is absolute, and the work dir may have been moved or copied since."""
+        pointer = self.pointer()
+        alike = (p for p in self.files(best=False) if pointer.endswith(f'{os.sep}{self.within(p)}'))
+        return next(alike, None)
+
+    def files(self, under: str | Path = '', *, best: bool = True) -> list[Path]:
+        """Return the files that are named as the run's checkpoints are. Others are the user's."""
+        best_ones = [f'best_*_{template.replace("/", "_")}' for template in self.templates if best]
+        found = set()
+        for root, template in itertools.product(self.roots, [*self.templates, *best_ones]):
+            paths = (root / under).glob(re.sub('{.*?}', '*', template))
+            found |= {p for p in paths if fits(p.relative_to(root / under).as_posix(), template)}
+        return sorted(found)
+
+    def earlier(self) -> list[Path]:
+        """Return each `earlier/N` that a root has, relative to the roots."""
+        names = {path.name for root in self.roots for path in root.glob('earlier/*')}
+        return [Path('earlier', name) for name in sorted(filter(str.isdecimal, names), key=int)]
+
+    def plain_tip(self) -> Header | None:
+        """Return the pointer's file if all the others are its past. Then none is opened."""
+        tip = Header.read(path) if (path := self._pointed()) else None
+        if tip is None or 'past' not in tip.identity:
             return None
-        is_abandoned = pointed.name in self.notes()['abandoned']
-        places = [folder / pointed.name for folder in self.dirs] + [pointed]
-        for path in places:
-            if path.exists() and not (is_abandoned and self.holds(path)):
-                return path
-        return None
+        known = {*tip.identity['past'], self.name(tip.path)}
+        return tip if known.issuperset(map(self.name, self.files())) else None
 
-    def is_foreign(self, header: Header) -> bool:
-        """Two work dirs of one name share a folder under `out_dir`. Did the other write this?"""
-        identity = header.identity
-        is_shared = header.path.parent in self.dirs[1:]
-        is_ours = identity.get('id') == self.notes()['id']
-        work_dir = str(self.work_dir.resolve())
-        return is_shared and not is_ours and identity.get('work_dir', work_dir) != work_dir
+    def history(self) -> list[Header]:
+        """Return the checkpoints that can be resumed, oldest first.
 
-    def ranked(self) -> Iterator[Header]:
-        """Yield the checkpoints, furthest on first. Only the top of each series is opened."""
-        pointed = self._pointed()
-        series = [[path for path in paths if path != pointed] for paths in self.series()]
-        series += [[pointed]] if pointed else []
-        headers: dict[Path, Header] = {}
-        while tops := [paths[0] for paths in series if paths]:
-            headers |= {path: Header.read(path) for path in tops if path not in headers}
-            best = _furthest([headers[path] for path in tops], pointed)
-            yield best
-            series = [paths[1:] if best.path in paths[:1] else paths for paths in series]
+        Stock MMEngine and release 0.3 may have left several runs here. The longest comes last.
+        """
+        paths = (path for path in self.files(best=False) if path.name not in self.abandoned)
+        headers, pointed = list(filter(None, map(Header.read, paths))), self._pointed()
+        # Among stock files, only the pointer knows of a restart or a rollback.
+        for last in [h for h in headers if h.path == pointed and not h.identity]:
+            headers = [h for h in headers if h.identity or h.progress <= last.progress]
+
+        def order(header: Header) -> tuple:
+            run = header.identity.get('id', '')
+            same = (h.progress for h in headers if h.identity.get('id') == run)
+            serial = header.identity.get('serial', 0)
+            return max(same, default=header.progress), run, serial, header.path == pointed
+
+        return sorted(headers, key=order)
+
+    def require_own(self, header: Header) -> None:
+        """Two work dirs of one name share a folder under `out_dir`. Refuse the other's files."""
+        writer = Path(header.identity.get('work_dir', self.work_dir))
+        if self.work_dir in header.path.parents or writer.resolve() == self.work_dir.resolve():
+            return
+        if (writer / '.run.json').exists() or not self.pointer():  # or else it was moved here
+            raise ConfigError(
+                f'{header.path} belongs to the run in {writer}. Choose another out_dir, or a work '
+                'dir of another name.'
+            )
+
+    def _candidates(self, is_sound: Callable[[Path], bool]) -> Iterator[Path]:
+        """Yield what a resume may take, in the order in which it tries them."""
+        pointer, pointed, start = self.pointer(), self._pointed(), self.start
+        if start is None and Path('earlier') in (self.within(pointer) or Path()).parents:
+            start = pointer
+        # Stock MMEngine may since have trained here, and then it has moved the pointer.
+        if start and os.path.exists(self.path(start)) and (pointer.endswith(start) or not pointed):
+            yield Path(self.path(start))
+        if tip := self.plain_tip():
+            self.require_own(tip)
+            yield tip.path
+        history = self.history()
+        for path in sorted({*self.files(best=False)} - {header.path for header in history}):
+            is_sound(path)  # one that does not open may be the newest, so report its damage
+        for header in reversed(history):
+            self.require_own(header)
+            yield header.path
+        if pointed:  # only its strategy can open it
+            yield pointed
+        # The run has had another out_dir or name. But a copy leaves the original work dir alone.
+        elif os.path.exists(pointer):
+            if start is None or not (Path(pointer).parent / '.run.json').exists():
+                yield Path(pointer)
 
     def newest(self, tell: Callable[[str], None] = warn) -> str | None:
         """Return the sound checkpoint that a resume takes, or None if the run has written none."""
-        if '://' in (pointed := self._read('last_checkpoint')):
-            return pointed
-        obstacle = None
-        for header in self.ranked():
-            if self.is_foreign(header):
-                obstacle = (
-                    f'{header.path} belongs to the run in {header.identity["work_dir"]}. Choose '
-                    'another out_dir, or a work dir of another name.'
-                )
-                continue
+        if '://' in (pointer := self.pointer()):
+            return pointer
+        damaged = set()
+
+        def is_sound(path: Path) -> bool:
             try:
-                verify(str(header.path))
-                return str(header.path)
+                verify(str(path))
             except DamagedCheckpoint as error:
-                tell(f'{error} It is passed over.')
-                obstacle = (
-                    f'Every checkpoint in {self.work_dir} is damaged. To start again, delete them.'
-                )
-        if obstacle:
-            raise ConfigError(obstacle)
-        return None
+                if path not in damaged:
+                    tell(f'{error} It is passed over.')
+                damaged.add(path)
+            return path not in damaged
 
-
-def _furthest(headers: list[Header], pointed: Path | None) -> Header:
-    """Within a run the highest serial number wins. Among runs, the one that has come furthest."""
-
-    def is_outdated(header: Header) -> bool:
-        own = header.identity
-        if not own:  # among files with no identity, only the pointer knows of a rollback
-            return any(h.path == pointed != header.path and not h.identity for h in headers)
-        rivals = [h.identity for h in headers if h.identity.get('id') == own['id']]
-        return any(rival['serial'] > own['serial'] for rival in rivals)
-
-    def rank(header: Header) -> tuple:
-        # A file that does not open may be the newest. It is tried, so that damage is reported.
-        milestone = Milestone(math.inf) if header.milestone.iteration < 0 else header.milestone
-        return milestone, header.path == pointed, step_of(header.path)
-
-    return max((header for header in headers if not is_outdated(header)), key=rank)
+        found = next(filter(is_sound, self._candidates(is_sound)), None)
+        if damaged and not found:
+            raise ConfigError(
+                f'Every checkpoint in {self.work_dir} is damaged. Start without resuming, or in '
+                'another work dir.'
+            )
+        return str(found) if found else None

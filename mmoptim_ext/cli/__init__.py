@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ..checkpoints.files import DiskFull
+from ..checkpoints.files import DiskFull, RuinedWeights
 from ..checks import ConfigError, printable
 from ..version import __version__
 from . import export, inspect, test, train
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ('explain', explain, 'show what each tensor gets, and why, without training'),
         ('find-lr', find_lr, 'suggest an lr, from a short run in which it rises'),
         ('inspect', inspect, 'describe a checkpoint, or those of a work dir'),
-        ('check-resume', check_resume, 'see whether a stopped run goes on as an unbroken one'),
+        ('check-resume', check_resume, 'see whether a resumed run equals an unbroken one'),
         ('export', export, 'write weights that load without MMEngine'),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with allowing_namesakes():
             return args.run(args)
-    except (ConfigError, DiskFull) as error:
+    except (ConfigError, DiskFull, RuinedWeights) as error:
         if args.traceback:
             raise
         sys.stdout.flush()

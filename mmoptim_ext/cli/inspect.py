@@ -5,6 +5,7 @@ import dataclasses
 import json
 from pathlib import Path
 
+from ..checkpoints.files import in_units, size_of
 from ..checkpoints.folder import Folder
 from ..checkpoints.unpickling import peek
 from ..checks import ConfigError, printable, some
@@ -17,10 +18,6 @@ _COLUMNS = ('iteration', 'epoch', 'state', 'lr', 'weights', 'size')
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('path', type=Path, metavar='PATH', help='a checkpoint or a work dir')
     parser.add_argument('--json', action='store_true', help='print only JSON')
-
-
-def _size(count: int) -> str:
-    return f'{count / 1e6:,.1f} MB' if count >= 1e6 else f'{count / 1e3:.1f} kB'
 
 
 def _in_words(summary: Summary) -> dict[str, str]:
@@ -38,8 +35,8 @@ def _in_words(summary: Summary) -> dict[str, str]:
         'averaged': some(summary.averaged),
         'best': ', '.join(f'{score:.4g} in {name}' for name, score in summary.best.items()),
         **{key.replace('_', ' '): str(value) for key, value in summary.origin.items()},
-        'size': _size(sum(summary.sizes.values())) if summary.sizes else '',
-        **{f'  {heading}': _size(size) for heading, size in summary.sizes.items()},
+        'size': in_units(sum(summary.sizes.values())) if summary.sizes else '',
+        **{f'  {heading}': in_units(size) for heading, size in summary.sizes.items()},
     }
 
 
@@ -52,36 +49,51 @@ def _details(summary: Summary) -> list[str]:
     return [summary.path, *_table([['', *row] for row in _in_words(summary).items() if row[1]])]
 
 
-def _folder(work_dir: Path) -> Folder:
-    """Only the run's config knows its `out_dir` and its file names, and a checkpoint holds that."""
-    folder = Folder(str(work_dir))
-    last = next(folder.ranked(), None)
-    checkpoint = (peek(str(last.path)) if last else None) or {}
+def open_folder(work_dir: Path) -> Folder:
+    """Stock MMEngine leaves no notes of its `out_dir` and file names, but saves its config."""
+    folder = Folder(work_dir)
+    if folder.series:
+        return folder
+    last = work_dir / Path(folder.pointer()).name
+    checkpoint = peek(str(last)) or peek(folder.pointer()) or {}
     keys = 'default_hooks.checkpoint.out_dir', 'default_hooks.checkpoint.filename_tmpl'
-    return Folder(str(work_dir), *(saved_setting(checkpoint, key) for key in keys))
+    return Folder(
+        work_dir, [(saved_setting(checkpoint, keys[0]), saved_setting(checkpoint, keys[1]))]
+    )
+
+
+def _earlier_run(folder: Folder, under: Path) -> dict:
+    paths = sorted(folder.files(under), key=lambda path: (len(path.name), path.name))
+    return dict(folder=str(under), size=size_of(paths), files=list(map(folder.name, paths)))
 
 
 def _inspect_folder(work_dir: Path) -> tuple[dict, list[str]]:
-    folder, advice = _folder(work_dir), '--resume would start from the beginning.'
+    folder, advice = open_folder(work_dir), '--resume would start from the beginning.'
     try:
         newest = folder.newest(tell=lambda message: None)  # the table shows damaged files
     except ConfigError as error:
         newest, advice = None, f'--resume would be refused: {error}'
-    paths = {path for place in folder.dirs for path in place.glob('*.pth')}.union(*folder.series())
+    paths = {path for root in folder.roots for path in root.glob('*.pth')} | {*folder.files()}
     paths |= {Path(newest)} if newest else set()
     summaries = [summarize(path) for path in sorted(paths) if path.exists()]
-    if not summaries:
+    earlier = [_earlier_run(folder, under) for under in folder.earlier() if folder.files(under)]
+    if not summaries and not earlier:
         raise ConfigError(f'There is no checkpoint in {work_dir}.')
     summaries.sort(key=lambda summary: -1 if summary.iter is None else summary.iter)
     chosen = next((summary for summary in summaries if summary.path == newest), Summary(''))
     rows = [['', 'file', *_COLUMNS]]
     for summary in summaries:
         cells = map(_in_words(summary).__getitem__, _COLUMNS)
-        rows.append(['*' if summary is chosen else '', Path(summary.path).name, *cells])
+        rows.append(['*' if summary is chosen else '', folder.name(summary.path), *cells])
     end = ['* --resume would take this file:', *_details(chosen)] if chosen.path else [advice]
     files = list(map(dataclasses.asdict, summaries))
     record = dict(resume=newest, iter=chosen.iter, epoch=chosen.epoch, checkpoints=files)
-    return record, [*_table(rows), '', *end]
+    runs = [
+        [run['folder'], in_units(run['size']), some(Path(f).name for f in run['files'])]
+        for run in earlier
+    ]
+    runs = ['', *_table([['earlier runs', 'size', 'files'], *runs])] if runs else []
+    return record | dict(earlier=earlier), [*_table(rows), *runs, '', *end]
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,10 +6,8 @@ from typing import Any
 from mmengine.config import Config
 
 from ..checkpoints.claim import claim
-from ..checkpoints.folder import Folder
 from ..checks import ConfigError
-from ..logs import warn
-from ..run.start import Request, choose, require_file
+from ..run.start import saved_seed
 from .runners import (
     add_runner_arguments,
     open_runner,
@@ -28,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs='?',
         const='auto',
         metavar='PATH',
-        help='go on from PATH, or from the latest sound checkpoint in the work dir',
+        help='resume PATH, or the latest sound checkpoint in the work dir',
     )
     parser.add_argument(
         '--branch-from',
         metavar='PATH',
-        help="go on from the work dir's latest checkpoint, or from PATH while it has none",
+        help="resume the work dir's latest checkpoint, or PATH while it has none",
     )
     parser.add_argument(
         '--new-schedule',
@@ -60,30 +58,14 @@ def _use_mixed_precision(cfg: Config) -> None:
         wrapper['type'] = 'AutocastOptimWrapper'
 
 
-def _request(cfg: Config, flag: str | None, resuming: dict[str, Any]) -> Request:
-    """Put `--resume` into the config and the hook's arguments, and return what they now ask for."""
+def _apply_resume(cfg: Config, flag: str | None, resuming: dict[str, Any]) -> None:
+    """Put `--resume` into the config and the hook's arguments."""
     wanted = flag or cfg.get('resume')
     if wanted == 'auto':
         resuming['auto_resume'], cfg.resume = True, False
     elif isinstance(wanted, str):
         resuming.update(auto_resume=False, branch_from=None)
         cfg.resume, cfg.load_from = True, wanted
-    hook = resuming.get('auto_resume', False), resuming.get('branch_from')
-    return Request(bool(cfg.get('resume')), cfg.get('load_from'), *hook)
-
-
-def _look_ahead(cfg: Config, request: Request) -> None:
-    """Find mistakes before a model is built, and give that model the saved run's seed."""
-    saving = (cfg.get('default_hooks') or {}).get('checkpoint') or {}
-    start = choose(
-        request, Folder(cfg.work_dir, saving.get('out_dir'), saving.get('filename_tmpl'))
-    )
-    require_file(start.path)
-    if request.is_repeatable and start.path is None:  # not an error, so a job can always ask
-        warn(f'There is nothing to resume in {cfg.work_dir}: training starts from the beginning.')
-    randomness = cfg.get('randomness') or {}
-    if start.seed is not None and randomness.get('seed') is None:
-        cfg.randomness = {**randomness, 'seed': start.seed}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -106,11 +88,13 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(
             '--branch-from and --resume PATH each name a file to start from. Give one.'
         )
-    request = _request(cfg, args.resume, resuming)
+    _apply_resume(cfg, args.resume, resuming)
     with claim(cfg.work_dir, probe=True):  # already here, as a Runner writes into the work dir
         pass
-    if cfg.launcher == 'none':  # on several ranks, only the hook may decide
-        _look_ahead(cfg, request)
+    randomness = cfg.get('randomness') or {}
+    if randomness.get('seed') is None and cfg.launcher == 'none':  # ranks cannot agree yet
+        seed = saved_seed(cfg, resuming.get('auto_resume', False), resuming.get('branch_from'))
+        cfg.randomness = {**randomness, 'seed': seed}
     with open_runner(cfg, resuming) as runner:
         runner.train()
     return 0

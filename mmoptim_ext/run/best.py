@@ -8,11 +8,12 @@ from pathlib import Path
 from mmengine.dist import is_main_process
 from mmengine.hooks import CheckpointHook
 
-from ..checkpoints.files import write_atomically
+from ..checkpoints.files import is_local, write_atomically
+from ..checkpoints.folder import Header
 from ..checkpoints.foresight import checkpoint_hooks
 from . import ranks
 from .part import RunPart
-from .saving import is_local
+from .work_dir import WorkDir
 
 
 class BestFiles(RunPart):
@@ -26,7 +27,7 @@ class BestFiles(RunPart):
     def _adopt(self, hook: CheckpointHook) -> None:
         hub, join = self.runner.message_hub, hook.file_backend.join_path
         if last := hub.get_info('last_ckpt'):
-            last = join(hook.out_dir, os.path.basename(last))
+            last = join(hook.out_dir, *Path(last).parts[-len(Path(hook.filename_tmpl).parts) :])
             hook.last_ckpt = last if ranks.from_main(hook.file_backend.exists(last)) else None
         # With several metrics, the hook keeps the paths in a dict and the hub's keys get a suffix.
         several = getattr(hook, 'best_ckpt_path_dict', {})
@@ -36,7 +37,7 @@ class BestFiles(RunPart):
                 continue
             paths[key] = own = join(hook.out_dir, os.path.basename(theirs))
             hub.update_info(f'best_ckpt{suffix}', own)
-            can_copy = is_main_process() and is_local(hook) and theirs != own
+            can_copy = is_main_process() and is_local(hook)
             if ranks.from_main(can_copy and not self._fetch(theirs, own)):
                 hub.pop_info(f'best_score{suffix}')
                 self.run.report.facts.append(
@@ -45,8 +46,19 @@ class BestFiles(RunPart):
                 )
 
     def _fetch(self, theirs: str, own: str) -> bool:
-        if os.path.isfile(theirs) and not os.path.exists(own):
-            with open(theirs, 'rb') as source:
-                write_atomically(Path(own), functools.partial(shutil.copyfileobj, source))
-            self.run.report.facts.append(f'the best checkpoint so far is copied from {theirs}')
-        return os.path.exists(own)
+        """The parent's folder may have been moved, or hold another run's file by that name."""
+        work_dir, name = self.run.part(WorkDir), os.path.basename(theirs)
+        if os.path.exists(own):
+            return True
+        start = Header.read(Path(work_dir.resumes)) if work_dir.resumes else None
+        beside = [folder / name for folder in start.path.parents[:2]] if start else []
+        for best in filter(None, map(Header.read, filter(Path.is_file, [*beside, Path(theirs)]))):
+            if start is None or start.follows(best, True):
+                with open(best.path, 'rb') as source:
+                    write_atomically(Path(own), functools.partial(shutil.copyfileobj, source))
+                work_dir.add(own, best.stamp)
+                self.run.report.facts.append(
+                    f'the best checkpoint so far is copied from {best.path}'
+                )
+                return True
+        return False

@@ -24,7 +24,6 @@ from .data.part import OtherData
 from .gradients import Buckets, Gradients
 from .handover import Handover
 from .history import History
-from .identity import Identity
 from .launch import Launch, folder_of, is_training
 from .model_state import Buffers, LeftOutWeights
 from .part import RunPart
@@ -34,8 +33,9 @@ from .run import Run
 from .saving import Saving
 from .schedule_free import ScheduleFree
 from .signals import Signals
-from .start import Request, how_to_go_on
+from .start import Request, how_to_resume
 from .validation import EarlyStopping, MissedValidation, ValidationWorkers
+from .work_dir import WorkDir
 
 
 def _data_part(runner: Runner) -> RunPart:
@@ -53,9 +53,9 @@ class SafeResumeHook(Hook):
     Args:
         trust: Load whatever the file contains.
         new_schedule: Ignore the saved schedulers, and follow the config's from the present step.
-        save_on_signal: On SIGTERM or Ctrl-C, save and exit. On SIGUSR1, save and go on.
+        save_on_signal: On SIGTERM or Ctrl-C, save and exit. On SIGUSR1, save and continue.
         save_every_minutes: Also save whenever the last checkpoint is this old.
-        auto_resume: Go on from the work dir's newest sound checkpoint, whatever the script has
+        auto_resume: Resume the work dir's newest sound checkpoint, whatever the script has
             made of `resume`. If there is none, `load_from` gives the first weights.
         branch_from: The same, but if there is none, resume this checkpoint of another run.
     """
@@ -93,9 +93,9 @@ class SafeResumeHook(Hook):
         launch = self.resume_launch
         request = launch.request or Request()
         parts = [
-            Identity(request, launch.start, folder_of(runner)),
+            # First the state. Any of these may still refuse the run.
             Buffers(),  # before the controller starts, which notes BatchNorm's statistics
-            launch.handover,
+            launch.handover,  # starts the controllers, whose clocks the next parts read
             RandomState(),
             HookState(),
             LeftOutWeights(),
@@ -104,16 +104,20 @@ class SafeResumeHook(Hook):
             _data_part(runner),
             ValidationWorkers(),
             ScheduleFree(),
-            Saving(),
-            BestFiles(),
+            # Then the files, so that a refused run moves none.
+            WorkDir(request, launch.start, folder_of(runner)),
+            Saving(),  # deletes only what WorkDir says is the run's own
+            BestFiles(),  # looks for the best file once WorkDir has put it in place
             History(),
             EarlyStopping(),
-            MissedValidation(),  # once everything is restored
+            # Last what needs the whole run: a validation may save, and the report lists all.
+            MissedValidation(),
             RepeatedEpochStart(),
             Reporting(),
         ]
         if self.save_on_signal or self.save_every_minutes:
-            advice = how_to_go_on(request, self.is_our_command, self._place_in(runner))
+            advice = how_to_resume(request, self.is_our_command, self._place_in(runner))
+            # It may end the process, so every other part must have seen the event.
             parts.append(Signals(self.save_on_signal, self.save_every_minutes, advice))
         return parts
 

@@ -30,8 +30,7 @@ def is_training(runner: Runner) -> bool:
 
 
 def folder_of(runner: Runner) -> Folder:
-    hook = next(iter(checkpoint_hooks(runner)), None)
-    return Folder(runner.work_dir, *((hook.out_dir, hook.filename_tmpl) if hook else ()))
+    return Folder(runner.work_dir, [(h.out_dir, h.filename_tmpl) for h in checkpoint_hooks(runner)])
 
 
 class Launch:
@@ -169,6 +168,8 @@ class Launch:
 
     def finish(self, runner: Runner) -> Resume | None:
         """The loop is about to run. Return the resume, if this is one."""
+        if self._has_started and self.resume is None:  # `train` again, from the state in memory
+            self.start = agree(Request(resume=True), folder_of(runner))
         resume, self.resume, self._has_started = self.resume, None, True
         if resume is None and runner.iter:  # MMEngine's DeepSpeedStrategy tells no hook of it
             resume = Resume(self.start.path, runner.iter)

@@ -8,10 +8,12 @@ import functools
 import os
 import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
 import torch
+from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.runner import FlexibleRunner, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
@@ -63,6 +65,7 @@ def runner_methods(undo: contextlib.ExitStack) -> None:
     for kind in (Runner, FlexibleRunner):
         for name in ('build_train_loop', 'load_or_resume'):
             undo.enter_context(replaced(kind, name, _through_launch(getattr(kind, name))))
+        undo.enter_context(replaced(kind, 'dump_config', _sparing_configs(kind.dump_config)))
 
 
 def install(launch: 'Launch') -> None:
@@ -89,6 +92,27 @@ def _through_launch(stock: Callable) -> Callable:
         call = functools.partial(stock, runner, *args, **kwargs)
         launch = launch_of(runner)
         return getattr(launch, stock.__name__)(runner, call) if launch else call()
+
+    return method
+
+
+def _is_dump(path: Path, cfg: Config) -> bool:
+    """Every dump names its work dir. `cfg.text` has the source of the config and of its bases."""
+    text = path.read_text(errors='replace')
+    is_source = text in cfg.text or path.resolve() == Path(cfg.filename).resolve()
+    return 'work_dir' in text and not is_source
+
+
+def _sparing_configs(dump_config: Callable) -> Callable:
+    """A runner dumps its config into the work dir under the same name. Only a dump may be there."""
+
+    def method(runner: Runner) -> None:
+        cfg = runner.cfg
+        path = Path(runner.work_dir, os.path.basename(cfg.filename or ''))
+        if not path.is_file() or _is_dump(path, cfg):
+            dump_config(runner)
+        elif is_main_process():
+            cfg.dump(os.path.join(runner.log_dir, path.name))
 
     return method
 

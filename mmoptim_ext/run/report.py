@@ -13,6 +13,7 @@ from . import ranks
 
 # These settings say how the run was started, not what it trains.
 _HOW_STARTED = ('work_dir', 'resume', 'load_from', 'launcher', 'experiment_name', 'randomness.seed')
+_HOOK_FLAGS = ('.auto_resume', '.branch_from', '.new_schedule', '.trust', '.save_every_minutes')
 _MOST_CHANGES = 30
 
 
@@ -75,7 +76,7 @@ def config_changes(before: str, now: str) -> list[str]:
     changes = [
         f'config: {key} {old.get(key, "unset")} -> {new.get(key, "unset")}'
         for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and key not in _HOW_STARTED
+        if old.get(key) != new.get(key) and not (key in _HOW_STARTED or key.endswith(_HOOK_FLAGS))
     ]
     if len(changes) > _MOST_CHANGES:
         changes[_MOST_CHANGES:] = [f'config: {len(changes) - _MOST_CHANGES} more changes']

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,20 +12,19 @@ from typing import Any
 
 import torch
 from mmengine.dist import is_main_process
-from mmengine.fileio import HardDiskBackend, LocalBackend
+from mmengine.fileio import LocalBackend
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner, save_checkpoint
 from torch.nn.parameter import is_lazy
 
-from ..checkpoints.files import EXTRA_TEMPLATE, step_of, write_atomically
+from ..checkpoints.files import EXTRA_TEMPLATE, RuinedWeights, fits, is_local, write_atomically
 from ..checkpoints.foresight import SAVING_EVENTS, checkpoint_hooks, may_save
 from ..compat.fsdp import local_share
 from ..compat.runners import replaced, replaced_function, saves_on_all_ranks
-from ..logs import warn
 from . import ranks
 from .handover import controllers
-from .identity import Identity
 from .part import RunPart
+from .work_dir import WorkDir
 
 _NONFINITE = 'nonfinite.pth'
 
@@ -46,12 +44,6 @@ def _nonfinite(runner: Runner) -> int:
     return in_buffers + sum(not math.isfinite(norm) for norm in magnitudes(runner))
 
 
-def is_local(hook: CheckpointHook) -> bool:
-    backend = getattr(hook, 'file_backend', LocalBackend())  # it has none until `before_train`
-    backend = getattr(backend, 'backend', backend)
-    return isinstance(getattr(backend, 'client', backend), LocalBackend | HardDiskBackend)
-
-
 class _DeferredRemoval:
     """CheckpointHook's file back end, which would otherwise delete before it writes."""
 
@@ -64,7 +56,7 @@ class _DeferredRemoval:
 
 
 class Saving(RunPart):
-    """Writes atomically, deletes afterwards, and deletes only in the run's own folder.
+    """Writes atomically, deletes afterwards, and deletes only the run's own files.
 
     Attributes:
         latest: The newest checkpoint that this run can resume from.
@@ -74,12 +66,12 @@ class Saving(RunPart):
     def attach(self, stack: contextlib.ExitStack) -> None:
         runner, resume = self.runner, self.run.resume
         self.stack, self.hooks = stack, checkpoint_hooks(runner)
-        self.identity = self.run.part(Identity)
+        self.work_dir = self.run.part(WorkDir)
         self.latest, self.latest_time = resume.path if resume else None, time.monotonic()
         self._latest_iteration = runner.iter if resume else None
-        self._removals: list[tuple[CheckpointHook, str]] = []
-        self._nonfinite_at_start, self._has_refused = _nonfinite(runner), False
-        self._is_prepared = self._is_regular = False
+        self._removals: list[tuple[int, str]] = []  # with the index of the hook that asked
+        self._backends = [LocalBackend()]  # the hooks get theirs in `before_train`
+        self._nonfinite_at_start, self._is_prepared = _nonfinite(runner), False
         save = functools.partial(self._save, runner.save_checkpoint)
         stack.enter_context(replaced(runner, 'save_checkpoint', save))
         self._is_on_all_ranks = runner.world_size == 1 or saves_on_all_ranks(runner)
@@ -89,21 +81,24 @@ class Saving(RunPart):
                 stack.enter_context(replaced(hook, event, method))
 
     def before_train(self) -> None:
-        for hook in self.hooks:
-            backend = _DeferredRemoval(hook.file_backend, functools.partial(self._defer, hook))
+        if self.run.resume and self.latest == self.run.resume.path:
+            self.latest = self.work_dir.resumes  # it may have been moved
+        self._backends[: len(self.hooks)] = [hook.file_backend for hook in self.hooks]
+        for index, hook in enumerate(self.hooks):
+            backend = _DeferredRemoval(hook.file_backend, functools.partial(self._defer, index))
             self.stack.enter_context(replaced(hook, 'file_backend', backend))
             if is_main_process():
-                for partial in Path(hook.out_dir).glob('.*.partial'):
+                for partial in Path(hook.out_dir, hook.filename_tmpl).parent.glob('.*.partial'):
                     partial.unlink(missing_ok=True)
         # A kill may have come between the checkpoint and the deletions that waited for it.
         removals = self.run.resume.record.get('removals', ()) if self.run.resume else ()
         for index, name in removals:
             for hook in self.hooks[index : index + 1]:
-                self._defer(hook, hook.file_backend.join_path(hook.out_dir, name))
+                self._defer(index, hook.file_backend.join_path(hook.out_dir, name))
 
-    def _defer(self, hook: CheckpointHook, path: str) -> None:
-        if is_main_process() and Path(hook.out_dir).resolve() in Path(path).resolve().parents:
-            self._removals.append((hook, path))
+    def _defer(self, index: int, path: str) -> None:
+        if is_main_process() and self.work_dir.owns(path):
+            self._removals.append((index, path))
 
     @contextlib.contextmanager
     def _prepared(self, with_optimizer: bool = True) -> Iterator[None]:
@@ -131,39 +126,45 @@ class Saving(RunPart):
     def _save(self, save: Callable, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         """Wrap `runner.save_checkpoint`, whose fourth argument is `save_optimizer`."""
         with_optimizer = args[1] if len(args) > 1 else kwargs.get('save_optimizer', True)
-        path = os.path.join(out_dir, filename)
-        is_finite = _nonfinite(self.runner) <= self._nonfinite_at_start
-        if saves_on_all_ranks(self.runner):
-            is_finite = all(ranks.from_all(is_finite))
-        is_extra = filename == EXTRA_TEMPLATE.format(step_of(Path(filename)))
-        self._is_regular = is_finite and (is_extra or any(h.last_ckpt == path for h in self.hooks))
         # A user's own hook may save on rank 0 alone. Then only that rank's state is saved.
-        is_on_all_ranks = self._is_on_all_ranks
-        prepared = self._prepared(with_optimizer) if is_on_all_ranks else contextlib.nullcontext()
+        is_sound = self._is_sound(together := self._is_on_all_ranks)
+        path = os.path.join(out_dir, filename := filename if is_sound else _NONFINITE)
+        hook = next((hook for hook in self.hooks if hook.last_ckpt == path), None)
+        self.work_dir.make_room(path, is_numbered=hook is not None and '{' in hook.filename_tmpl)
+        if saves_on_all_ranks(self.runner):  # each may write a shard there
+            ranks.barrier()
+        prepared = self._prepared(with_optimizer) if together else contextlib.nullcontext()
         with prepared, replaced_function('save_checkpoint', self._write):
-            save(out_dir, filename if is_finite else _NONFINITE, *args, **kwargs)
-        removals, self._removals = self._removals, []
-        if not is_finite:
-            warn(
-                f'Some weights are not finite, so {path} is saved as {_NONFINITE}. The earlier '
-                'checkpoints stay.'
-            )
-            self._has_refused = True
-            return
-        self.identity.has_written(filename)
-        if self._is_regular and with_optimizer:
-            self._note_latest(path)
-        for hook, old in removals:
-            backend = hook.file_backend.backend
-            if os.path.normpath(old) != os.path.normpath(path) and backend.exists(old):
-                (backend.rmtree if backend.isdir(old) else backend.remove)(old)
+            save(out_dir, filename, *args, **kwargs)
+        if not is_sound:
+            self._stop(f' They are saved as {path}.', together)
+        self.work_dir.add(path)
+        if hook or fits(filename, EXTRA_TEMPLATE):
+            self._note_latest(path, with_optimizer, is_regular=bool(hook))
+        self._remove_all_but(path)
+
+    def _is_sound(self, together: bool) -> bool:
+        is_sound = _nonfinite(self.runner) <= self._nonfinite_at_start
+        return all(ranks.from_all(is_sound)) if together else is_sound
+
+    def _stop(self, note: str, together: bool) -> None:
+        if together:
+            ranks.barrier()  # a launcher ends the other ranks when the first one exits
+        last = f' The last sound checkpoint is {self.latest}.' if self.latest else ''
+        raise RuinedWeights(
+            f'After iteration {self.run.progress.iteration}, some weights or buffers are not '
+            f"finite.{note}{last} Lower the lr, or find the bad sample. This package's "
+            'constructors skip an update that is not finite.'
+        )
+
+    def after_train(self) -> None:
+        if not self._is_sound(together=True):  # a run need not end with a save
+            self._stop('', together=True)
 
     def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
-        if self._is_regular or 'ranks' in record:
-            self.identity.stamp(record)
         record['removals'] = [
-            (self.hooks.index(hook), os.path.relpath(path, hook.out_dir))
-            for hook, path in self._removals
+            (index, os.path.relpath(path, self.hooks[index].out_dir))
+            for index, path in self._removals
         ]
 
     def _write(self, checkpoint: dict, filename: str, **options: Any) -> None:
@@ -173,21 +174,30 @@ class Saving(RunPart):
         else:
             write_atomically(Path(filename), functools.partial(torch.save, checkpoint))
 
-    def _note_latest(self, latest: str) -> None:
-        """What signals and the timer had saved earlier in this run is no longer needed."""
-        self.latest, self.latest_time = latest, time.monotonic()
-        self._latest_iteration = self.run.progress.iteration
-        if not is_main_process():
-            return
-        for path in Path(latest).parent.glob(EXTRA_TEMPLATE.format('*')):
-            if path != Path(latest) and self.identity.is_behind(path, self.run.progress.iteration):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+    def _note_latest(self, path: str, with_optimizer: bool, is_regular: bool) -> None:
+        work_dir = self.work_dir
+        work_dir.is_slip &= not is_regular
+        if is_main_process() and not work_dir.is_slip:  # before the pointer's old file is deleted
+            work_dir.folder.point_to(path)
+        if with_optimizer:
+            self.latest, self.latest_time = path, time.monotonic()
+            self._latest_iteration = self.run.progress.iteration
+            extras = (name for name in work_dir.past if fits(Path(name).name, EXTRA_TEMPLATE))
+            self._removals += [(0, work_dir.folder.path(name)) for name in extras]
+
+    def _remove_all_but(self, new: str) -> None:
+        removals, self._removals, name_of = self._removals, [], self.work_dir.folder.name
+        for index, old in removals:
+            backend = self._backends[index]
+            if name_of(old) != name_of(new) and backend.exists(old):
+                (backend.rmtree if backend.isdir(old) else backend.remove)(old)
+                self.work_dir.past.pop(name_of(old), None)
 
     def save_extra(self) -> None:
         """Save beside the user's checkpoints, and displace none of them. All ranks call this."""
         runner, hook = self.runner, next(iter(self.hooks), None)
         if ranks.greatest(self._latest_iteration != self.run.progress.iteration):
-            with self._prepared():
+            with self._prepared(), replaced(self, '_is_on_all_ranks', True):
                 runner.save_checkpoint(
                     hook.out_dir if hook else runner.work_dir,
                     EXTRA_TEMPLATE.format(self.run.progress.iteration),
@@ -196,19 +206,5 @@ class Saving(RunPart):
                     by_epoch=False,
                     backend_args=hook and hook.backend_args,
                 )
-            self._point_to_latest()
-        self.latest_time = time.monotonic()  # also if the save was refused
+        self.latest_time = time.monotonic()
         ranks.barrier()  # a launcher ends the other ranks when the first one exits
-
-    def _point_to_latest(self) -> None:
-        if self.latest is not None and is_main_process():
-            self.identity.folder.point_to(self.latest)
-
-    def after_train_epoch(self) -> None:
-        if self._has_refused:  # CheckpointHook has pointed to a file that was not written
-            self._has_refused = False
-            self._point_to_latest()
-            for hook in self.hooks:
-                hook.last_ckpt = self.latest
-
-    after_train_iter = after_val_epoch = after_train_epoch

@@ -29,7 +29,7 @@ class Signals(RunPart):
     Args:
         listens: Handle SIGTERM, Ctrl-C and SIGUSR1.
         minutes: Save if the last checkpoint is older than this.
-        advice: How to go on after a stop.
+        advice: How to resume after a stop.
     """
 
     def __init__(self, listens: bool, minutes: float | None, advice: str) -> None:
@@ -78,15 +78,15 @@ class Signals(RunPart):
         if stop:
             name, iteration = signal.Signals(stop).name, self.run.progress.iteration
             warn(
-                f'Stopped by {name} after iteration {iteration}. {saved}. To go on, {self.advice}.'
+                f'Stopped by {name} after iteration {iteration}. {saved}. To resume, {self.advice}.'
             )
-            if rival := self.saving.identity.rival_of(latest):
+            if (work_dir := self.saving.work_dir).is_slip:
                 warn(
-                    f'That goes on from {rival}, since an earlier run in this folder came further. '
-                    f'To go on with this run, resume {latest} by name, once.'
+                    f'That command would resume {work_dir.resumes}, since this start had the same '
+                    f'config and no regular checkpoint. For this one, use `--resume {latest}` once.'
                 )
         else:
-            log(f'{saved}. Training goes on.')
+            log(f'{saved}. Training continues.')
         for number in served:
             if not stop:
                 del self.listener.received[number]

@@ -1,18 +1,17 @@
 """Which file a run starts from. Rank 0 decides, for the commands and for any other script."""
 
 import os
-import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from mmengine.config import Config
 from mmengine.dist import is_main_process
 
-from ..checkpoints.files import step_of
-from ..checkpoints.folder import Folder, Header, Milestone
+from ..checkpoints.folder import Folder
 from ..checkpoints.unpickling import peek, verify
 from ..checkpoints.version import read_run
-from ..checks import ConfigError, some
+from ..checks import ConfigError
 from ..logs import warn
 from . import ranks
 
@@ -28,7 +27,7 @@ class Request:
 
     @property
     def is_repeatable(self) -> bool:
-        """Does the same request go on from the newest checkpoint, each time that it is made?"""
+        """Does the same request resume the newest checkpoint, each time that it is made?"""
         is_latest = self.resume and not self.load_from
         return bool(self.auto_resume or self.branch_from or is_latest)
 
@@ -54,15 +53,19 @@ class Start:
     keys: frozenset[str] = frozenset()
 
 
-def choose(request: Request, folder: Folder) -> Start:
+def _choose(request: Request, folder: Folder, tell: Callable[[str], None] = warn) -> Start:
     """Decide alone. `agree` makes that the decision of all ranks."""
     weights = None if request.resume and not request.is_repeatable else request.load_from
+    if weights and os.path.exists(weights):
+        weights = os.path.abspath(weights)
     if request.is_repeatable:
-        newest = folder.newest()
+        newest = folder.newest(tell)
         path = newest or request.branch_from
     else:
         newest, path = None, request.load_from if request.resume else None
     if path is None:
+        if request.is_repeatable:  # not an error, so that a job can always ask to resume
+            tell(f'There is nothing to resume in {folder.work_dir}, so training starts afresh.')
         return Start(weights=weights)
     path = os.path.expanduser(path)
     checkpoint = peek(path) or {}
@@ -80,59 +83,29 @@ def agree(request: Request, folder: Folder) -> Start:
     start = Start()
     with ranks.stopping_together():
         if is_main_process():
-            start = choose(request, folder)
+            start = _choose(request, folder)
     start = ranks.from_main(start)
     with ranks.stopping_together():
-        require_file(start.path)
+        _require_file(start.path)
     return start
 
 
-def require_file(path: str | None) -> None:
+def saved_seed(cfg: Config, auto_resume: bool, branch_from: str | None) -> int | None:
+    """Return the seed of the run that a config resumes, before a runner has built the model."""
+    request = Request(bool(cfg.get('resume')), cfg.get('load_from'), auto_resume, branch_from)
+    return _choose(request, Folder(cfg.work_dir), tell=lambda message: None).seed
+
+
+def _require_file(path: str | None) -> None:
     if path and '://' not in path:
         if not os.path.exists(path):
-            raise ConfigError(f'There is no checkpoint at {path} to resume from.')
+            moved = sorted(Path(path).parent.glob(f'earlier/*/{Path(path).name}'))
+            hint = f' Do you mean {" or ".join(map(str, moved))}?' if moved else ''
+            raise ConfigError(f'There is no checkpoint at {path} to resume from.{hint}')
         verify(path)
 
 
-def new_identity(folder: Folder, start: Start, saved: dict[str, Any], iteration: int) -> dict:
-    """Return the identity that this run's checkpoints will have. Rank 0 calls this.
-
-    A resume in the same folder keeps its id. Any other is a branch, which records its origin.
-    """
-    identity = dict(id=uuid.uuid4().hex[:12], serial=0, origin=None, weights=start.weights)
-    if start.weights and os.path.exists(start.weights):
-        identity['weights'] = os.path.abspath(start.weights)
-    if start.path and saved and folder.holds(start.path):
-        identity |= saved
-    elif start.path:
-        where = os.path.abspath(start.path) if os.path.exists(start.path) else start.path
-        identity['origin'] = dict(path=where, id=saved.get('id'), iteration=iteration)
-    top = next(folder.ranked(), None)  # after a rollback, its serial number is the highest
-    serials = saved.get('serial', 0), top.identity.get('serial', 0) if top else 0
-    return identity | dict(serial=max(serials), work_dir=str(folder.work_dir.resolve()))
-
-
-def remember_rollback(folder: Folder, path: str, milestone: Milestone) -> None:
-    """If the folder has checkpoints beyond `path`, have every later resume pass them over."""
-    later: list[Path] = []
-    for paths in filter(None, folder.series()):
-        top = Header.read(paths[0])
-        if top.milestone > milestone and not folder.is_foreign(top):
-            # The number in a name counts epochs or iterations. The top file shows which.
-            counts_epochs = step_of(top.path) == top.milestone.epoch != top.milestone.iteration
-            step = milestone.epoch if counts_epochs else milestone.iteration
-            later += [p for p in paths if step_of(p) > step or p == top.path]
-    if later:
-        names = [p.name for p in sorted(later, key=step_of)]
-        folder.point_to(os.path.abspath(path))
-        folder.note(abandoned=sorted({*folder.notes()['abandoned'], *names}))
-        warn(
-            f'This run rolls back to {path}. The later checkpoints ({some(names)}) will not be '
-            'resumed from, and training will overwrite them. Copy those that you want to keep.'
-        )
-
-
-def how_to_go_on(request: Request, is_our_command: bool, option: str | None) -> str:
+def how_to_resume(request: Request, is_our_command: bool, option: str | None) -> str:
     """Return the step that resumes a stopped run in the script that is running.
 
     Other scripts differ in what their flags do to `resume` and `load_from`, so they get the hook's

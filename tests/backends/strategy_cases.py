@@ -308,8 +308,8 @@ def skips_bad_updates(folder, engine):
 
 def keeps_the_last_finite_checkpoint(folder, engine):
     """Only the last rank has a piece of the weight that goes bad."""
-    last = train(folder, engine, custom_hooks=[dict(type='SpoilsAWeight')])
-    assert sorted(path.name for path in last.parent.glob('*.pth')) == [
+    assert command('train', folder, engine, custom_hooks=[dict(type='SpoilsAWeight')]) == 1
+    assert sorted(path.name for path in folder.glob('run/*.pth')) == [
         'epoch_1.pth',
         'nonfinite.pth',
     ]
@@ -318,10 +318,9 @@ def keeps_the_last_finite_checkpoint(folder, engine):
 def keeps_the_stock_strategys_last_finite_folder(folder):
     strategy = dict(type='mmengine.FSDPStrategy', model_wrapper=dict(device_id='cpu'))
     plain = dict(model=dict(type='ToyNet'), optim_wrapper=optim())
-    run = train(
-        folder, 'fsdp1', strategy=strategy, custom_hooks=[dict(type='SpoilsAWeight')], **plain
-    )
-    assert sorted(str(path.relative_to(run.parent)) for path in run.parent.glob('*.pth/*')) == [
+    plain |= dict(strategy=strategy, custom_hooks=[dict(type='SpoilsAWeight')])
+    assert command('train', folder, 'fsdp1', **plain) == 1
+    assert sorted(str(path.relative_to(folder / 'run')) for path in folder.glob('run/*.pth/*')) == [
         f'{name}.pth/rank{rank}.pth' for name in ('epoch_1', 'nonfinite') for rank in (0, 1)
     ]
 

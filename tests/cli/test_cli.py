@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from toy_runs import VALIDATION, Messages, assert_same_weights, optim, write_config
+from toy_runs import VALIDATION, assert_same_weights, optim, write_config
 
 from mmoptim_ext import load_checkpoint
 from mmoptim_ext.cli import main
@@ -51,26 +51,24 @@ def test_flags_reach_the_optimizer(tmp_path):
     assert "type='AutocastOptimWrapper'" in (tmp_path / 'run/c.py').read_text()
 
 
-def test_resume_with_nothing_to_resume_says_so_and_keeps_load_from(tmp_path):
+def test_resume_with_nothing_to_resume_says_so_and_keeps_load_from(tmp_path, capsys):
     main(['train', write_config(tmp_path / 'c.py', **SHORT)])
     start = str(tmp_path / 'run/epoch_1.pth')
     still = optim(optimizer=dict(type='SGD', lr=0))
     path = write_config(tmp_path / 'c.py', load_from=start, optim_wrapper=still, **SHORT)
-    with Messages() as messages:
-        assert main(['train', path, '--resume', '--work-dir', str(tmp_path / 'new')]) == 0
-    assert 'nothing to resume' in messages.text
+    assert main(['train', path, '--resume', '--work-dir', str(tmp_path / 'new')]) == 0
+    assert 'nothing to resume' in capsys.readouterr().out
     assert_same_weights(tmp_path / 'new/epoch_1.pth', start)
 
 
-def test_resume_passes_over_a_truncated_checkpoint(tmp_path):
+def test_resume_passes_over_a_truncated_checkpoint(tmp_path, capsys):
     path = write_config(tmp_path / 'c.py')
     main(['train', path])
     last = tmp_path / 'run/epoch_4.pth'
     whole = last.rename(tmp_path / 'whole.pth')
     last.write_bytes(whole.read_bytes()[:-100])
-    with Messages() as messages:
-        assert main(['train', path, '--resume']) == 0
-    assert 'epoch_4.pth is cut short' in messages.text
+    assert main(['train', path, '--resume']) == 0
+    assert 'epoch_4.pth is cut short' in capsys.readouterr().out
     assert_same_weights(last, whole)
     for saved in last.parent.glob('*.pth'):
         saved.write_bytes(b'')

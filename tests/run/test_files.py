@@ -89,12 +89,8 @@ def test_the_newest_checkpoint_wins_whatever_the_pointer_says(tmp_path):
     (tmp_path / 'last_checkpoint').write_text(str(tmp_path / 'epoch_3.pth'))
     assert Folder(str(tmp_path)).newest() == str(tmp_path / 'epoch_4.pth')
     (tmp_path / '.best_loss_epoch_4.pth.partial').touch()
-    runner = train(tmp_path, **epochs(1))
-    assert Folder(str(tmp_path)).newest() == str(tmp_path / 'epoch_4.pth')
+    assert not train(tmp_path, resume=True).recorder.lr
     assert not list(tmp_path.glob('.*.partial'))
-    log = max(tmp_path.glob('*/*.log')).read_text() + log_of(runner)
-    assert 'epoch_4.pth is from an earlier run' in log
-    assert 'pass --resume' in log
 
 
 @HOOKS.register_module(force=True)
@@ -104,11 +100,19 @@ class Ruins(Hook):
             runner.model.head.bias.data.fill_(math.nan)
 
 
-def test_weights_that_are_not_finite_displace_no_checkpoint(tmp_path):
-    runner = train(tmp_path, custom_hooks=[SAFE, dict(type='Ruins')], **saving(max_keep_ckpts=1))
-    assert names(tmp_path) == ['epoch_2.pth', 'nonfinite.pth']
-    assert (tmp_path / 'last_checkpoint').read_text() == str(tmp_path / 'epoch_2.pth')
-    assert 'not finite' in log_of(runner)
+@pytest.mark.parametrize(('interval', 'kept'), [(1, ['epoch_2.pth', 'nonfinite.pth']), (-1, [])])
+def test_weights_that_are_not_finite_stop_the_run_with_an_error(tmp_path, capsys, interval, kept):
+    """MMEngine's own constructor skips no update, and the second run saves nothing."""
+    path = write_config(
+        tmp_path / 'c.py',
+        custom_hooks=[dict(type='Ruins')],
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.01)),
+        **saving(interval=interval, max_keep_ckpts=1, save_last=False),
+    )
+    assert main(['train', path]) == 1
+    assert 'are not finite' in capsys.readouterr().err
+    assert names(tmp_path / 'run') == kept
+    assert Folder(tmp_path / 'run').pointer() == (str(tmp_path / 'run' / kept[0]) if kept else '')
 
 
 class RuinsStatistics(Hook):
@@ -119,8 +123,8 @@ class RuinsStatistics(Hook):
 
 def test_nan_in_buffers_alone_displaces_no_checkpoint(tmp_path):
     hooks, model = [SAFE, RuinsStatistics()], dict(type='NormNet')
-    runner = train(tmp_path, model=model, custom_hooks=hooks, **saving(max_keep_ckpts=1))
-    assert all(param.isfinite().all() for param in runner.model.parameters())
+    with pytest.raises(FloatingPointError, match='last sound checkpoint is .*epoch_2'):
+        train(tmp_path, model=model, custom_hooks=hooks, **saving(max_keep_ckpts=1))
     assert names(tmp_path) == ['epoch_2.pth', 'nonfinite.pth']
     assert Folder(str(tmp_path)).newest() == str(tmp_path / 'epoch_2.pth')
 

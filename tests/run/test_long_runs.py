@@ -53,19 +53,6 @@ def report_of(run):
     return re.search(r'Resumed from.*?(?=^\d{4}/|\Z)', run.log, re.DOTALL | re.MULTILINE)[0]
 
 
-def test_a_false_start_does_not_displace_a_run_that_is_further_on(tmp_path):
-    leg(tmp_path, Kills(31), **LONG)
-    false_start = leg(tmp_path, stop_after(2, signal='SIGINT'), **LONG)
-    assert any('resume' in warning for warning in warnings_of(false_start))
-    assert leg(tmp_path, Kills(35), resume=True, **LONG).first == 30
-
-
-def test_a_false_start_leaves_a_signals_checkpoint_alone(tmp_path):
-    leg(tmp_path, stop_after(7), **LONG)
-    leg(tmp_path, stop_after(2), **LONG)
-    assert leg(tmp_path, resume=True, **LONG).first == 7
-
-
 def test_a_new_run_that_has_got_further_is_the_one_to_resume(tmp_path):
     leg(tmp_path, Kills(11), **LONG)
     leg(tmp_path, stop_after(15), **LONG)
@@ -312,7 +299,8 @@ def samples(run):
 
 def plain(loop, batch_size):
     sampler = 'InfiniteSampler' if loop == 'iterations' else 'DefaultSampler'
-    return looping(loop, data(sampler, noise=0, batch_size=batch_size))
+    steady = dict(optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.002)))
+    return looping(loop, data(sampler, noise=0, batch_size=batch_size)) | steady
 
 
 @pytest.mark.parametrize('loop', ['epochs', 'iterations'])

@@ -23,7 +23,7 @@ def test_the_recipes(tmp_path, monkeypatch, capsys):
     assert 'Resumed from' not in first
     assert re.search('Resumed from .*epoch_48.pth', extended)
     assert 'max_epochs 48 -> 72' in extended
-    assert 'rolls back' in rolled_back
+    assert re.search('Moved .*epoch_72.pth.* To go back: --resume .*earlier/1/', rolled_back)
     assert len(set(re.search(r'lr (\S+) -> (\S+)', cooled).groups())) == 1
     assert not re.search('not exact', extended + rolled_back + cooled)
     assert re.search('Resumed from .*epoch_72.pth', rebatched)

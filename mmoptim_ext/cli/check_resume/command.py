@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from mmengine.dist import all_gather_object, init_dist, is_main_process
+from mmengine.dist import all_gather_object, get_rank, init_dist, is_main_process
 from mmengine.runner import find_latest_checkpoint
 
 from ...checks import ConfigError, count, printable
@@ -21,13 +21,12 @@ from ..config import add_config_arguments
 from ..imports import allowing_namesakes
 from ..output import reserving_stdout
 from ..runners import open_runner, require_training, resume_arguments, runner_config
+from ..scratch import isolate
 from .record import Finished, Record, RecordingHook
 from .verdict import differences, verdict
 
 #: A forked process would share its parent's hash seed, which a real resume does not.
 PROCESSES = multiprocessing.get_context('spawn')
-#: The arguments by which hooks, metrics and visualizers are told where to write.
-_OUTPUT_KEYS = 'out_dir', 'output_dir', 'save_dir', 'outfile_prefix'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,33 +41,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(work_dir=None)
 
 
-def _isolate(part: Any, work_dir: Path) -> None:
-    """Keep a part of the config from writing into a run's folders, or to its online logs."""
-    if isinstance(part, dict):
-        part.update({key: str(work_dir / key) for key in _OUTPUT_KEYS if part.get(key)})
-        if part.get('out_dir'):
-            part.pop('backend_args', None)  # the new folder is a local one
-        part.pop('vis_backends', None)
-        part = list(part.values())
-    if isinstance(part, list | tuple):
-        for child in part:
-            _isolate(child, work_dir)
-
-
 def _train(
-    args: argparse.Namespace, port: int, work_dir: Path, stop: int = 0, resume: str | None = None
+    args: argparse.Namespace,
+    port: int,
+    rank: int,
+    work_dir: Path,
+    stop: int = 0,
+    resume: str | None = None,
 ) -> list[Record]:
     """Train in this new process: from the checkpoint `resume`, or until a SIGTERM at `stop`."""
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE='False')
     multiprocessing.set_start_method(None, force=True)  # as in a process that a shell has started
     with allowing_namesakes():
         cfg = runner_config(args)
-        for key in ('default_hooks', 'custom_hooks', 'visualizer', 'val_evaluator'):
-            _isolate(cfg.get(key), work_dir)
-        cfg.update(work_dir=str(work_dir), log_level='WARNING', resume=bool(resume))
-        cfg.load_from = resume or cfg.get('load_from')
-        randomness = cfg.get('randomness') or {}
-        cfg.randomness = {**randomness, 'seed': randomness.get('seed') or 0}
+        isolate(cfg, work_dir, rank)
+        cfg.update(resume=bool(resume), load_from=resume or cfg.get('load_from'))
         resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
         resuming |= dict(save_on_signal=True, save_every_minutes=None)
         resuming |= dict(auto_resume=False, branch_from=None)
@@ -88,7 +75,7 @@ def _train_anew(args: argparse.Namespace, label: str, work_dir: Path, **how: Any
     with socket.create_server(('127.0.0.1', 0)) as probe:
         port = all_gather_object(probe.getsockname()[1])[0]
     with ProcessPoolExecutor(1, PROCESSES) as pool:
-        return pool.submit(_train, args, port, work_dir, **how).result()
+        return pool.submit(_train, args, port, get_rank(), work_dir, **how).result()
 
 
 def _check(args: argparse.Namespace, folder: Path) -> tuple[int, str]:

@@ -17,6 +17,7 @@ from ...checks import ConfigError, count, number
 from ..config import add_config_arguments
 from ..output import reserving_stdout, writing
 from ..runners import open_runner, require_training, resume_arguments, runner_config, wrapper_cfgs
+from ..scratch import isolate
 from .suggestion import Curve, suggest_lr
 from .sweep import Sweep
 
@@ -45,16 +46,12 @@ def _present_lrs(cfg: Config) -> dict[str, float]:
 
 
 def _keep_only_training(cfg: Config, work_dir: str) -> None:
-    cfg.update(work_dir=work_dir, experiment_name=Path(work_dir).name, log_level='WARNING')
-    cfg.update(resume=False, param_scheduler=None)
     cfg.update(val_dataloader=None, val_cfg=None, val_evaluator=None)
-    if cfg.get('visualizer'):
-        cfg.visualizer.vis_backends = None  # the visualizer stays, as hooks may ask for it
+    cfg.update(experiment_name=Path(work_dir).name, param_scheduler=None)
+    isolate(cfg, Path(work_dir))
     for key in ('max_epochs', 'max_iters'):
         if cfg.train_cfg.get(key):
             cfg.train_cfg[key] = 10**7  # the sweep ends the run
-    randomness = cfg.get('randomness') or {}
-    cfg.randomness = {**randomness, 'seed': randomness.get('seed') or 0}  # the same answer twice
 
 
 def _sweep(
@@ -67,6 +64,7 @@ def _sweep(
     built_lr = wrapper_cfgs(cfg)[name].optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
     resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
     resuming |= dict(save_on_signal=False, save_every_minutes=None)
+    resuming |= dict(auto_resume=False, branch_from=None)
     runner = stack.enter_context(open_runner(cfg, resuming))
     lrs = np.geomspace(args.start, args.stop, args.steps).tolist()
     return Sweep(lrs, built_lr, name).run(runner)
