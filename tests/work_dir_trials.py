@@ -61,9 +61,7 @@ class Witness(Hook):
 
     def watch(self, change):
         def watched(path, *target, **options):
-            if not str(path).startswith(str(self.user.top)):
-                return change(path, *target, **options)
-            self.changes += 1
+            self.changes += str(path).startswith(str(self.user.top))
             if self.changes >= self.dies_at:
                 raise Killed
             change(path, *target, **options)

@@ -205,12 +205,10 @@ class Folder:
         for header in reversed(history):
             self.require_own(header)
             yield header.path
-        if pointed:  # only its strategy can open it
-            yield pointed
-        # The run has had another out_dir or name. But a copy leaves the original work dir alone.
-        elif os.path.exists(pointer):
-            if start is None or not (Path(pointer).parent / '.run.json').exists():
-                yield Path(pointer)
+        # The run may have had another out_dir or name. But a copy leaves the original alone.
+        is_copy = start is not None and os.path.exists(Path(pointer).parent / '.run.json')
+        if pointed or (os.path.exists(pointer) and not is_copy):
+            yield pointed or Path(pointer)  # perhaps only its strategy can open it
 
     def newest(self, tell: Callable[[str], None] = warn) -> str | None:
         """Return the sound checkpoint that a resume takes, or None if the run has written none."""
