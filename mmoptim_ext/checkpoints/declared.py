@@ -1,13 +1,19 @@
 """The state of other people's objects that have `state_dict` and `load_state_dict`."""
 
 import copy
+import io
+import pickle
 from collections.abc import Callable
+from itertools import chain, repeat
 from typing import Any
+
+from mmengine.device import get_device
+from torch import Tensor
 
 from ..logs import warn
 from .unpickling import plain_copy
 
-#: Holds the `state`, or says why it was `refused`. It is empty if the object declares none.
+#: Holds the `state` and its `devices`, or says why it was `refused`. Empty if none is declared.
 Snapshot = dict[str, Any]
 
 
@@ -20,7 +26,8 @@ def snapshot(owner: Any, get_state: Callable[[], Any] | None = None) -> Snapshot
     if not declares_state(owner):
         return {}
     try:
-        return dict(state=plain_copy((get_state or owner.state_dict)()))
+        state = (get_state or owner.state_dict)()
+        return dict(state=plain_copy(state), devices=devices_of(state))
     except Exception as error:  # the rest of the checkpoint must still be written
         reason = (
             f'The state of {type(owner).__name__} is not saved: {error}. Its state_dict must '
@@ -36,5 +43,34 @@ def restore(owner: Any, saved: Snapshot) -> str | None:
         return None
     if 'state' not in saved:
         return saved.get('refused', f'the checkpoint has no state of {type(owner).__name__}')
-    owner.load_state_dict(copy.deepcopy(saved['state']))
+    owner.load_state_dict(on_devices(saved['state'], saved.get('devices', [])))
     return None
+
+
+def devices_of(state: Any) -> list[str]:
+    return [tensor.device.type for tensor in _tensors(state)]
+
+
+def on_devices(state: Any, devices: list[str], default: str = 'cpu') -> Any:
+    """Copy a state that is on the CPU. A tensor stays there if this run lacks its device."""
+    moved = {
+        id(tensor): tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+        for tensor, device in zip(_tensors(state), chain(devices, repeat(default)))
+        if device == get_device() != 'cpu'
+    }
+    return copy.deepcopy(state, moved)
+
+
+def _tensors(state: Any) -> list[Tensor]:
+    """Pickle finds the tensors in any kind of container, in an order that saving keeps."""
+    found = []
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if not isinstance(value, Tensor):
+                return None
+            found.append(value)
+            return 0
+
+    Finder(io.BytesIO()).dump(state)
+    return found

@@ -15,7 +15,13 @@ from .strategies import DeepSpeedStrategy, FSDPStrategy
 
 _ABSENT = object()
 # The modules that have imported MMEngine's functions for checkpoint files by name.
-_USERS = ('runner.checkpoint', 'runner.runner', 'runner._flexible_runner', '_strategy.deepspeed')
+_USERS = (
+    'runner',
+    'runner.checkpoint',
+    'runner.runner',
+    'runner._flexible_runner',
+    '_strategy.deepspeed',
+)
 
 
 @contextlib.contextmanager
