@@ -39,6 +39,7 @@ _ALLOWED = re.compile(
     |mmengine\.optim\.scheduler\.\w+\.OneCycle(LR|ParamScheduler)""",
     re.VERBOSE,
 )
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, 'little')
 # pickle saves a method as getattr(class, name).
 _METHODS = {
     HistoryBuffer: ('min', 'max', 'mean', 'current'),
@@ -116,9 +117,9 @@ def _damage(path: str, version: tuple) -> str | None:
     if path.endswith(safetensors.SUFFIX):
         return safetensors.damage(path)
     with open(path, 'rb') as file:
-        start = file.read(2)
-    if start != b'PK':
-        is_old_format = start.startswith(pickle.PROTO) or tarfile.is_tarfile(path)
+        start = file.read(32)
+    if not start.startswith(b'PK'):  # to tarfile, a file of zeros is an empty archive
+        is_old_format = _OLD_MAGIC in start or (any(start) and tarfile.is_tarfile(path))
         return None if is_old_format else 'cut short, or is not a checkpoint'
     try:
         with zipfile.ZipFile(path) as archive:

@@ -19,6 +19,7 @@ from ..checks import ConfigError, printable, some, unknown
 from ..compat.modules import versions_of, with_versions
 from ..ema.checkpoint import choose_weights
 from ..grouping.tensors import ancestors, leaf_of, parent_of, relative
+from .inspect import open_folder
 from .output import writing
 
 _CHUNK = 2**16  # elements that are summed in float64 at a time
@@ -139,6 +140,11 @@ def _refuse_to_replace(out: Path, paths: Sequence[str]) -> None:
 
 
 def _file(path: str) -> str:
+    if Path(path).is_dir():
+        if not (newest := open_folder(Path(path)).newest()):
+            raise ConfigError(f'There is no checkpoint in {path}.')
+        print(printable(f'Taking {newest}, as --resume would.'))
+        path = newest
     if '://' not in path and not Path(path).is_file():
         raise ConfigError(f'{path} is not a checkpoint file.')
     return path

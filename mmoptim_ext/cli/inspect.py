@@ -16,7 +16,7 @@ _COLUMNS = ('iteration', 'epoch', 'state', 'lr', 'weights', 'size')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('path', type=Path, metavar='PATH', help='a checkpoint or a work dir')
+    parser.add_argument('path', metavar='PATH', help='a checkpoint or a work dir')
     parser.add_argument('--json', action='store_true', help='print only JSON')
 
 
@@ -97,13 +97,13 @@ def _inspect_folder(work_dir: Path) -> tuple[dict, list[str]]:
 
 
 def run(args: argparse.Namespace) -> int:
-    path: Path = args.path
-    if not path.exists():
+    path = Path(args.path)
+    if '://' not in args.path and not path.exists():
         raise ConfigError(f'There is no checkpoint or work dir at {path}.')
     if path.is_dir() and path.suffix != '.pth':
         record, lines = _inspect_folder(path)
     else:
-        summary = summarize(path)
+        summary = summarize(args.path)
         record, lines = dataclasses.asdict(summary), _details(summary)
     with ignoring_broken_pipe():
         print(json.dumps(record, default=str) if args.json else '\n'.join(map(printable, lines)))

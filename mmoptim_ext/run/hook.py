@@ -25,7 +25,7 @@ from .gradients import Buckets, Gradients
 from .handover import Handover
 from .history import History
 from .launch import Launch, folder_of, is_training
-from .model_state import Buffers, LeftOutWeights
+from .model_state import Buffers, LeftOutWeights, TensorKinds
 from .part import RunPart
 from .process_state import HookState, RandomState, RepeatedEpochStart
 from .reporting import Reporting
@@ -99,6 +99,7 @@ class SafeResumeHook(Hook):
             RandomState(),
             HookState(),
             LeftOutWeights(),
+            TensorKinds(),
             Buckets(),  # before Gradients, since it clears them
             Gradients(),
             _data_part(runner),

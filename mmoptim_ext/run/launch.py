@@ -1,16 +1,20 @@
 """All that comes before a run: the choice of a file, the seed, the first data and the loading."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mmengine.dist import is_main_process
 from mmengine.optim import BaseOptimWrapper
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
+from ..checkpoints.fitting import Fit
 from ..checkpoints.folder import Folder, is_mid_epoch
 from ..checkpoints.foresight import checkpoint_hooks
 from ..checkpoints.version import has_optimizer, read_run
+from ..checkpoints.weights import read_checkpoint
 from ..checks import ConfigError
 from ..compat import runners
 from ..compat.data import StockBatches, building_batches_with
@@ -50,7 +54,9 @@ class Launch:
         self.start = Start()
         self.resume: Resume | None = None
         self.last_path: str | None = None
-        self._has_started = False
+        self._has_started = self._is_resuming = False
+        self._takes_optimizer = True
+        self._fit: Fit | None = None
 
     def shielding(self) -> contextlib.AbstractContextManager:
         return shielding_workers() if self.hook.save_on_signal else contextlib.nullcontext()
@@ -85,6 +91,7 @@ class Launch:
     def load_or_resume(self, runner: Runner, load: Callable[[], None]) -> None:
         if self.resume is not None:  # FlexibleRunner does not note that it has resumed
             return
+        load = functools.partial(self._load_as_set, runner, load)
         if self._has_started:
             load()
         elif is_training(runner):
@@ -114,13 +121,50 @@ class Launch:
             runners.set_start(runner, True, start.path)
             load()
 
+    def _load_as_set(self, runner: Runner, load: Callable[[], None]) -> None:
+        """A runner's subclass may have `resume` and `load_checkpoint` of its own."""
+        with runners.replaced(self, '_is_resuming', runners.start_settings(runner)[0]):
+            self.load(runner, load)
+
+    def load_to_resume(self, runner: Runner, resume: functools.partial) -> Any:
+        """Run `runner.resume(filename, resume_optimizer, ...)`."""
+        self._takes_optimizer = resume.keywords.get('resume_optimizer', all(resume.args[2:3]))
+        with (
+            runners.replaced(self, '_is_resuming', True),
+            runners.replaced(runner, '_resume', True),
+        ):
+            return self.load(runner, resume)
+
+    def load(self, runner: Runner, load: Callable[[], Any]) -> Any:
+        self._fit = None
+        result = load()
+        fit, self._fit = self._fit, None
+        if fit:
+            fit.check(complete=self._is_resuming)
+        return result
+
+    def open(
+        self,
+        runner: Runner | None,
+        filename: Any,
+        map_location: Any = None,
+        logger: Any = 'current',
+    ) -> Any:
+        # A Runner would put the state of all ranks on each device. Sharding copies out one's share.
+        is_zero = runner is not None and 'ZeroSharded' in str(runner.cfg.get('optim_wrapper'))
+        self.last_path = str(filename)
+        map_location = 'cpu' if is_zero or self._is_resuming else map_location
+        mmap = runners.is_sharding(runner) or (is_zero and not is_main_process())
+        return read_checkpoint(filename, map_location, logger, trust=self.hook.trust, mmap=mmap)
+
     def read(self, runner: Runner, checkpoint: dict) -> None:
         """Take what we need from a checkpoint, and fit it to this run. Nothing acts on it yet."""
+        self._fit = Fit(runner.model, checkpoint, self.last_path or 'The checkpoint')
+        if not self._is_resuming:
+            return
         meta, record = checkpoint.get('meta', {}), read_run(checkpoint, take_out=True)
         if not self.hook.trust:
             meta.pop('config', None)  # Runner.resume would run it as Python
-        if not (call := runners.resume_call(runner)):
-            return
         self._refuse_bare_weights(runner, checkpoint)
         record['mid_epoch'] = is_mid_epoch(checkpoint, record)
         path = self.last_path if self.start.path is None else self.start.path
@@ -129,7 +173,7 @@ class Launch:
         report.listen()
         if isinstance(meta.get('cfg'), str) and runner.cfg:
             resume.changes = config_changes(meta['cfg'], runner.cfg.pretty_text)
-        if not call.get('resume_optimizer', True):
+        if not self._takes_optimizer:
             report.inexact('the script has declined the optimizer state')
         elif has_optimizer(checkpoint):
             report.restored.append('optimizer')

@@ -6,31 +6,28 @@ No hook is called early enough: a runner opens its data, and may load, before `b
 import contextlib
 import functools
 import os
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlparse
 
-import torch
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.runner import FlexibleRunner, Runner
 from mmengine.runner.checkpoint import CheckpointLoader
 
-from ..checkpoints.unpickling import load_checkpoint
-from ..compat.runners import (
-    calling_runner,
-    is_sharding,
-    registered_loader,
-    replaced,
-    resume_call,
-)
+from ..compat.runners import replaced
 
 if TYPE_CHECKING:
     from .launch import Launch
 
-_PREFIXES = ('', 'http://', 'https://')
+# The runners' methods, and those of `Launch` that they are sent to.
+_METHODS = dict(
+    build_train_loop='build_train_loop',
+    load_or_resume='load_or_resume',
+    load_checkpoint='load',
+    resume='load_to_resume',
+)
+_acting: list[tuple['Launch', Runner]] = []
 
 
 class SharedPatch:
@@ -43,8 +40,7 @@ class SharedPatch:
     def install(self, launch: 'Launch') -> None:
         if not self.users:
             self.apply(self.undo)
-        if launch not in self.users:
-            self.users.append(launch)
+        self.users = [user for user in self.users if user is not launch] + [launch]
 
     def remove(self, launch: 'Launch') -> None:
         if launch in self.users:
@@ -55,16 +51,19 @@ class SharedPatch:
 
 @SharedPatch
 def loaders(undo: contextlib.ExitStack) -> None:
-    for prefix in _PREFIXES:
-        undo.callback(CheckpointLoader.register_scheme, prefix, registered_loader(prefix), True)
-    CheckpointLoader.register_scheme(_PREFIXES, load_from_restricted, force=True)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        """Outside a runner's own methods, as for `init_cfg`, the latest hook says what to trust."""
+        launch, runner = _acting[-1] if _acting else (loaders.users[-1], None)
+        return launch.open(runner, *args, **kwargs)
+
+    undo.enter_context(replaced(CheckpointLoader, 'load_checkpoint', load))
 
 
 @SharedPatch
 def runner_methods(undo: contextlib.ExitStack) -> None:
     for kind in (Runner, FlexibleRunner):
-        for name in ('build_train_loop', 'load_or_resume'):
-            undo.enter_context(replaced(kind, name, _through_launch(getattr(kind, name))))
+        for name in _METHODS:
+            undo.enter_context(replaced(kind, name, _through_launch(getattr(kind, name), name)))
         undo.enter_context(replaced(kind, 'dump_config', _sparing_configs(kind.dump_config)))
 
 
@@ -84,14 +83,19 @@ def launch_of(runner: Any) -> 'Launch | None':
     return next(filter(None, launches), None)
 
 
-def _through_launch(stock: Callable) -> Callable:
-    """Send a runner's method to the `Launch` method of the same name, if the runner has one."""
+def _through_launch(stock: Callable, name: str) -> Callable:
+    """Send a runner's method to its `Launch`, if it has one."""
 
     @functools.wraps(stock)
     def method(runner: Runner, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(stock, runner, *args, **kwargs)
-        launch = launch_of(runner)
-        return getattr(launch, stock.__name__)(runner, call) if launch else call()
+        if not (launch := launch_of(runner)):
+            return call()
+        _acting.append((launch, runner))
+        try:
+            return getattr(launch, _METHODS[name])(runner, call)
+        finally:
+            _acting.pop()
 
     return method
 
@@ -115,27 +119,3 @@ def _sparing_configs(dump_config: Callable) -> Callable:
             cfg.dump(os.path.join(runner.log_dir, path.name))
 
     return method
-
-
-def _download(url: str) -> str:
-    """Fetch into the folder that MMEngine's own loader uses."""
-    path = os.path.join(torch.hub.get_dir(), 'checkpoints', os.path.basename(urlparse(url).path))
-    if not os.path.exists(path):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        torch.hub.download_url_to_file(url, path, progress=False)  # atomic, so ranks may race
-    return path
-
-
-def load_from_restricted(filename: str, map_location: Any = None) -> Any:
-    """Trust as the hook of the runner that is loading does; with no such hook, as the newest."""
-    filename, runner = str(filename), calling_runner()
-    path = _download(filename) if filename.startswith(('http://', 'https://')) else filename
-    launch = launch_of(runner)
-    # A Runner would put the state of all ranks on each device. Sharding copies out one's share.
-    is_zero = runner is not None and 'ZeroSharded' in str(runner.cfg.get('optim_wrapper'))
-    if launch is not None:
-        launch.last_path = filename
-        map_location = 'cpu' if is_zero or resume_call(runner) else map_location
-    mmap = (is_sharding(runner) or (is_zero and not is_main_process())) and zipfile.is_zipfile(path)
-    trust = (launch or loaders.users[-1]).hook.trust
-    return load_checkpoint(path, map_location, trust=trust, mmap=mmap)

@@ -162,6 +162,7 @@ def test_no_checkpoint_is_overwritten(tmp_path, capsys):
     assert 'is a checkpoint of a run' in refusal(capsys, path, other)
     assert 'must end in .safetensors or .pth' in refusal(capsys, path, tmp_path / 'a.bin')
     assert 'is not a checkpoint file' in refusal(capsys, tmp_path / 'no.pth', tmp_path / 'a.pth')
+    assert 'There is no checkpoint in' in refusal(capsys, tmp_path, tmp_path / 'a.pth')
     assert (path.read_bytes(), other.read_bytes()) == before
     torch.save(torch.load(path), other, _use_new_zipfile_serialization=False)
     assert 'is a checkpoint of a run' in refusal(capsys, path, other)
@@ -239,6 +240,40 @@ class VersionedNet(NormNet):
 
     def init_weights(self):
         """MMEngine's own fails on a compiled part."""
+
+
+def test_an_export_loads_as_its_source_does(tmp_path, capsys):
+    model = dict(type='VersionedNet', compiled=True)
+    source = train(tmp_path, model=model, **by_iteration(2)).model
+    path, plain = tmp_path / 'iter_2.pth', VersionedNet()
+    plain.load_state_dict(export(path, tmp_path / 'a.pth'))
+    assert plain.head.weight.equal(source.head.weight)
+    head = VersionedNet.Head(6, 1)
+    head.load_state_dict(export(path, '--prefix', 'head', tmp_path / 'a.pth'))
+    assert head.weight.equal(source.head.weight)
+
+    half = export(path, '--dtype', 'bfloat16', tmp_path / 'a.safetensors')
+    assert 'will not see the `_version` of head.' in capsys.readouterr().out
+    assert half['frequencies'].equal(source.frequencies)
+    plain.load_state_dict(export(tmp_path / 'a.safetensors', tmp_path / 'a.pth'))
+    assert plain.head.weight.equal(source.head.weight.bfloat16().float())
+
+
+def test_trained_only_leaves_out_what_never_trained(plain_run, tmp_path, capsys):
+    """The stem is frozen only from the resume on."""
+    first, later = (
+        dict(model=dict(type='NormNet'), optim_wrapper=optim(rules=[dict(match=m, freeze=True)]))
+        for m in (['blocks', 'norm'], ['blocks', 'norm', 'embed'])
+    )
+    train(tmp_path / 'first', **first, **by_iteration(2))
+    runner = train(tmp_path / 'later', tmp_path / 'first/iter_2.pth', **later, **by_iteration(4))
+    part = export(tmp_path / 'later', '--trained-only', tmp_path / 'a.pth')
+    assert {key.partition('.')[0] for key in part} == {'embed', 'norm', 'head'}
+    assert 'norm.weight' not in part
+    (model := NormNet()).load_state_dict(part, strict=False)
+    assert_same_weights(model, runner)
+    stock = plain_run / 'epoch_1.pth'
+    assert 'does not say which' in refusal(capsys, stock, '--trained-only', tmp_path / 'a.pth')
 
 
 @MODELS.register_module(force=True)

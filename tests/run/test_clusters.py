@@ -14,6 +14,7 @@ from processes import Job, run_ranks
 from stopped_runs import DDP, data, leg, on_two_ranks, saving, stop_after
 from toy_runs import VALIDATION, ToyNet, config, train
 
+from mmoptim_ext.checkpoints.weights import read_checkpoint, weights_of
 from mmoptim_ext.run import gradients
 
 
@@ -67,19 +68,13 @@ class TwoNets(BaseModel):
         return dict(loss=loss)
 
 
-class DropsInnerDDP(Hook):
-    def after_load_checkpoint(self, runner, checkpoint):
-        saved = checkpoint['state_dict'].items()
-        checkpoint['state_dict'] = {key.replace('.module.', '.'): value for key, value in saved}
-
-
 def resumes_separate_wrappers(folder):
     torch.distributed.init_process_group('gloo')
     member = dict(optimizer=dict(type='SGD', lr=0.02, momentum=0.9))
     settings = dict(
         launcher='pytorch',
         model=dict(type='TwoNets'),
-        custom_hooks=[dict(type='SafeResumeHook'), dict(type=DropsInnerDDP)],
+        custom_hooks=[dict(type='SafeResumeHook')],
         model_wrapper_cfg=dict(type='MMSeparateDistributedDataParallel', device_ids=None),
         optim_wrapper=dict(
             constructor='GroupedOptimWrapperConstructor', first=member, second=member
@@ -92,6 +87,7 @@ def resumes_separate_wrappers(folder):
     start = dict(resume=True, load_from=f'{folder}/iter_4.pth')
     resumed = Runner.from_cfg(config(f'{folder}/resumed', **settings, **start)).train()
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    TwoNets().load_state_dict(weights_of(read_checkpoint(start['load_from']), 'it'))  # as exported
     torch.distributed.barrier()
 
 
