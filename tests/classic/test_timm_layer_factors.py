@@ -60,6 +60,10 @@ def test_the_architectures_are_of_different_families():
 @pytest.mark.parametrize('name', ARCHITECTURES)
 def test_lr_and_decay_equal_timms_alone_and_under_any_attribute(name):
     model = build(timm.create_model, name)
+    if set(timms(model).values()) == {1}:  # as for LeViT in timm 1.0.29, whose patterns are stale
+        with pytest.raises(ValueError, match='leaves every lr factor at 1'):
+            ours(model)
+        return
     assert ours(model) == timms(model)
     # timm asks only the model for no_weight_decay(), so it misses what attention layers list.
     decays = {
