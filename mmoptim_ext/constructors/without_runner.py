@@ -35,8 +35,8 @@ def param_groups(
         weight_decay: The base weight decay.
         constructor: The recipe, as a class or a registered name.
         optimizer: The optimizer's class or name. Give it if it brings rules, as FastMuon does.
-        apply_lr_scale: False gives every group the base lr. Use it with a scheduler that
-            multiplies by the group's `lr_scale` itself, as timm's do.
+        apply_lr_scale: False gives every group the base lr, for code that multiplies by the
+            group's `lr_scale` itself. timm's schedulers then scale their `lr_min` too.
         **paramwise_cfg: The keys of a `paramwise_cfg`, such as `layer_decay_rate` or `rules`.
 
     >>> groups = param_groups(nn.Linear(2, 2), 1e-3, 0.05, 'MAROptimWrapperConstructor')

@@ -13,6 +13,32 @@ LABEL_KEYS = frozenset({'group_name', 'layer_id', 'name'})
 KERNEL_KEYS = frozenset({'fused', 'foreach', 'capturable', 'differentiable'})
 
 
+class Group(dict):
+    """A group whose `lr` already includes its `lr_scale`, and which is never scaled twice.
+
+    Hand-written loops multiply a base lr by `lr_scale`, so the key must be there. timm's schedulers
+    multiply the group's own lr by it, starting in their constructor. That first product is
+    recognized and undone, and the key is dropped, so that they take the lr as it is from then on.
+    """
+
+    _was_asked = _was_set = False
+
+    def __contains__(self, key: object) -> bool:
+        self._was_asked |= key == 'lr_scale'
+        return super().__contains__(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == 'lr' and not self._was_set:
+            self._was_set, start = True, self.get('initial_lr')
+            if self._was_asked and start and value == start * self.get('lr_scale', 1) != start:
+                del self['lr_scale']
+                value = start
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple:
+        return dict, (dict(self),)
+
+
 def params_of(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
     """Return the tensors of all groups. For the groups of a saved state, these are indices."""
     return [param for group in groups for param in group['params']]

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..checks import ConfigError
 from .effects import Context, Effect, Rule
+from .groups import Group
 from .tensors import TensorInfo, hidden_shape
 
 _MOST_RULES_TIMES_TENSORS = 10**8
@@ -138,7 +139,7 @@ class Plan:
 
     def param_groups(self) -> list[dict[str, Any]]:
         """Return new groups for an optimizer."""
-        return [
+        groups = [
             {
                 'params': [entry.tensor.param for entry in group],
                 'param_names': [entry.name for entry in group],
@@ -146,6 +147,7 @@ class Plan:
             }
             for group in self.groups()
         ]
+        return [group if group.get('lr_scale', 1) == 1 else Group(group) for group in groups]
 
 
 def _hashable(value: Any) -> Hashable:

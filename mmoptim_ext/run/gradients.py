@@ -3,6 +3,7 @@
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,25 +12,35 @@ from torch import Tensor
 
 from ..compat.ddp import bucket_order, ddp_modules, teach_bucket_order
 from ..compat.fsdp import is_sharded
-from ..compat.wrappers import set_inner_count
+from ..compat.runners import replaced
+from ..compat.wrappers import max_iters, never_compiled, set_inner_count
 from ..grouping.tensors import join, list_tensors
 from ..strategies.whole_state import WholeState
 from ..update.controller import Controller
 from ..update.engines import engine_of
 from ..update.guard import Guard
 from . import ranks
-from .handover import controllers
+from .handover import Handover, controllers
 from .part import RunPart
 
 #: If the gradients of all ranks together are larger, a checkpoint holds only their mean.
 MOST_GRADIENT_BYTES = 256 * 2**20
 
 
+def _window(controller: Controller) -> tuple[int, int, int]:
+    """Return the wrapper's count at the start of its accumulation window, now, and at the end."""
+    clock, wrapper = controller.clock, controller.wrapper
+    count = getattr(wrapper, 'inner_count', clock.iteration)
+    start = count - count % clock.accumulation
+    last = max_iters(wrapper) if isinstance(wrapper, OptimWrapper) else clock.max_iters
+    end = start + clock.accumulation
+    return start, count, last if last and count <= last < end else end
+
+
 def is_inside_window(controller: Controller) -> bool:
     """Have gradients been accumulated for an update that is still to come?"""
-    clock = controller.clock
-    done = getattr(controller.wrapper, 'inner_count', clock.iteration)
-    return done % clock.accumulation != 0 and done != clock.max_iters
+    start, count, end = _window(controller)
+    return start < count < end
 
 
 def can_save_gradients(controller: Controller) -> bool:
@@ -52,6 +63,10 @@ class Gradients(RunPart):
 
     def __init__(self) -> None:
         self._means: dict[str, dict[str, Tensor]] = {}  # by wrapper; empty on all ranks but 0
+        self._starts: dict[tuple[str, int], int] = {}  # of resumed windows, by wrapper and update
+
+    def attach(self, stack: ExitStack) -> None:
+        self._stack = stack
 
     def _unfinished(self) -> dict[str, Controller]:
         found = controllers(self.runner).items()
@@ -83,15 +98,23 @@ class Gradients(RunPart):
         return means
 
     def state_dict(self) -> dict[str, Any]:
-        windows, means, self._means = {}, self._means, {}
+        means, self._means = self._means, {}
+        # The Runner takes a wrapper's count for the iteration, which does not hold for a GAN's.
+        found = controllers(self.runner).items()
+        windows: dict[str, dict[str, Any]] = {
+            name: dict(count=_window(c)[1]) for name, c in found if c.clock.accumulation > 1
+        }
         for name, controller in self._unfinished().items():
+            start, count, end = _window(controller)
+            start = self._starts.get((name, controller.clock.update), start)
             guard, gradients = controller.parts.get(Guard.name), means.get(name)
             if gradients is None:
                 params = self._params(controller).items()
                 gradients = {key: p.grad.cpu() for key, p in params if p.grad is not None}
             windows[name] = dict(
-                count=controller.wrapper.inner_count,  # type: ignore[union-attr]
-                accumulation=controller.clock.accumulation,
+                count=count,
+                done=count - start,
+                size=end - start,
                 gradients=gradients,
                 is_mean=name in means,
                 is_rounded=name in means and not _pieces(controller),
@@ -100,18 +123,48 @@ class Gradients(RunPart):
         return windows
 
     def before_train(self) -> None:
-        resume, iteration = self.run.resume, self.runner.iter
-        if resume is None:
+        if (resume := self.run.resume) is None:
             return
         for name, controller in controllers(self.runner).items():
-            window, accumulation = self.saved.get(name), controller.clock.accumulation
-            fits = window and window['accumulation'] == accumulation and not resume.is_refitted
-            if fits and can_save_gradients(controller):
+            window, can_restore = self.saved.get(name, {}), can_save_gradients(controller)
+            if window and can_restore and not resume.is_refitted:
+                set_inner_count(controller.wrapper, window['count'])
+            if 'gradients' in window and can_restore:
                 if window.get('is_mean') or _pieces(controller):
                     window = window | dict(gradients=self._saved_mean(resume.record, name))
-                self._restore(controller, window)
-            elif window or (iteration % accumulation and iteration < self.runner.max_iters):
+                # Format 3 has the accumulation in place of `done` and `size`.
+                done = (
+                    window['done'] if 'done' in window else window['count'] % window['accumulation']
+                )
+                size = self._resize_window(name, controller, done)
+                self._restore(controller, window, window.get('size', size) / size)
+                continue
+            is_known = self.run.has_own_state and can_restore
+            is_complete = is_known or self.run.part(Handover).was_finished
+            is_inside = self.runner.iter % controller.clock.accumulation != 0
+            if 'gradients' in window or (is_inside and not is_complete):
                 resume.report.inexact('the gradients of its last accumulation window are lost')
+            if isinstance(controller.wrapper, OptimWrapper):
+                self._resize_window(name, controller, done=0)
+
+    def _resize_window(self, name: str, controller: Controller, done: int) -> int:
+        """Make the first update a mean of `done` saved iterations and the rest of its window.
+
+        MMEngine divides by the length of a whole window, also where a run is extended inside one.
+        Return the number of iterations in that update.
+        """
+        wrapper: Any = controller.wrapper
+        (start, count, end), clock = _window(controller), controller.clock
+        update, size, scale_loss = clock.update, max(1, done + end - count), wrapper.scale_loss
+
+        @never_compiled
+        def rescaled(loss: Tensor) -> Tensor:
+            return scale_loss(loss) * ((end - start) / size if clock.update == update else 1)
+
+        if count < end and size != end - start:
+            self._starts[name, update] = count - done
+            self._stack.enter_context(replaced(wrapper, 'scale_loss', rescaled))
+        return size
 
     def _saved_mean(self, record: dict[str, Any], name: str) -> dict[str, Tensor]:
         windows = [state[self.name][name] for state in record['ranks']]
@@ -120,17 +173,16 @@ class Gradients(RunPart):
         saved = [window['gradients'] for window in windows]  # by DDP, and FSDP resumes
         return {key: sum(g.get(key, 0) for g in saved) / len(saved) for key in ChainMap(*saved)}
 
-    def _restore(self, controller: Controller, window: dict[str, Any]) -> None:
-        set_inner_count(controller.wrapper, window['count'])  # OptimWrapperDict does not set it
+    def _restore(self, controller: Controller, window: dict[str, Any], factor: float) -> None:
         pieces = _pieces(controller)
         for name, param in self._params(controller).items():
             saved = window['gradients'].get(name)
             if saved is not None and param in pieces:
                 saved = pieces[param].cut(dict(grad=saved)).get('grad')
             if saved is not None and saved.is_sparse:
-                param.grad = saved.to(param, copy=True)
+                param.grad = saved.to(param) * factor
             elif saved is not None:  # fused kernels need the weight's strides
-                param.grad = torch.empty_like(param).copy_(saved)
+                param.grad = torch.empty_like(param).copy_(saved).mul_(factor)
         if window['guard'] and isinstance(guard := controller.parts.get(Guard.name), Guard):
             guard.load_window_state(window['guard'])
         self.run.report.restored.append('the gradients of the unfinished accumulation window')

@@ -71,6 +71,8 @@ def fit(
         setting = key if key in then else key.removeprefix('initial_')
         if comparable(then.get(setting, _ABSENT)) == comparable(now.get(setting, _ABSENT)):
             group[key] = copy.deepcopy(values[key])
+    if 'lr_scale' in then and 'lr_scale' not in values:  # timm's scheduler would apply it again
+        group.pop('lr_scale', None)
     for key in scheduled:
         if f'initial_{key}' in now:
             _keep_share(group, key, now, sources)
