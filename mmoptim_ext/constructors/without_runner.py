@@ -1,6 +1,7 @@
 """The same groups, for a training loop with no Runner."""
 
 import warnings
+from importlib.util import find_spec
 from typing import Any
 
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
@@ -55,5 +56,6 @@ def param_groups(
         warnings.warn(message, stacklevel=2)
     groups = plan.param_groups()
     if flag('apply_lr_scale', apply_lr_scale):
-        return groups
+        # torch.compile cannot trace a step over a `Group`, which is only needed beside timm.
+        return groups if find_spec('timm') else list(map(dict, groups))
     return [group | {'lr': plan.base.lr} for group in groups]
