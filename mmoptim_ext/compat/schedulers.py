@@ -9,7 +9,7 @@ __all__ = ['PROGRESS_KEYS', 'ParamScheduler', 'has_stock_scheduler', 'show_progr
 
 #: The keys in the state of MMEngine's own schedulers that are not arguments.
 PROGRESS_KEYS = frozenset(
-    {'last_step', '_global_step', '_last_value', 'base_values', 'min_values'}
+    {'last_step', '_global_step', '_last_value', 'base_values'}
     | {'best', 'num_bad_epochs', 'cooldown_counter', 'rule_worse'}
 )
 

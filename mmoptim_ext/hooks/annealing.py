@@ -9,15 +9,12 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from ..checks import ConfigError, number, walk_nested
-from ..logs import log
 from ..registry import register
 from ..schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from ..schedulers.base import ClosedFormScheduler
 from ..update.controller import Controller
 from ..update.wrappers import has_epochs, named_wrappers
 from .ranges import log_ranges
-
-_SPAN_KEY = 'annealing_hook_iters'
 
 
 @register(HOOKS)
@@ -101,13 +98,6 @@ class LrWdAnnealingHook(ParamSchedulerHook):
             Controller.of(wrapper).register_schedulers(*others)
             self.schedulers += self.build_schedulers(wrapper, runner.max_iters, epoch_length)
         self._seek(runner.iter)
-        before = runner.message_hub.get_info(_SPAN_KEY, runner.max_iters)
-        if before != runner.max_iters:
-            log(
-                f"LrWdAnnealingHook resumes at iteration {runner.iter} of the config's curve: "
-                f'end {before} -> {runner.max_iters}.'
-            )
-        runner.message_hub.update_info(_SPAN_KEY, runner.max_iters)
 
     def _seek(self, iteration: int) -> None:
         for scheduler in self.schedulers:

@@ -41,13 +41,6 @@ def _schedules(runner: Runner) -> Iterator[tuple[str, BaseOptimWrapper, list[Par
             yield name, wrapper, schedulers
 
 
-def _register(runner: Runner) -> None:
-    by_name = {name: schedulers for name, _, schedulers in _schedules(runner)}
-    for name, controller in controllers(runner).items():
-        controller.register_schedulers(*by_name.get(name, ()))
-        Schedules.of(controller)
-
-
 def _update_size(runner: Runner) -> tuple[int, int]:
     """Return the iterations in one update, and the samples in one iteration."""
     batch = getattr(getattr(runner.train_dataloader, 'batch_sampler', None), 'batch_size', 1)
@@ -75,10 +68,11 @@ class Handover(RunPart):
 
     def register_schedulers(self, runner: Runner) -> None:
         """Call this once the wrapper and the schedulers are built, and before they are loaded."""
-        _register(runner)
         self._update = count, batch = _update_size(runner)
         scaling, first = auto_scale_lr(runner), self._first_accumulation or count
-        for controller in controllers(runner).values():
+        by_name = {name: schedulers for name, _, schedulers in _schedules(runner)}
+        for name, controller in controllers(runner).items():
+            controller.register_schedulers(*by_name.get(name, ()))
             values, optimizer = controller.parts.get(GroupValues.name), controller.optimizer
             has_groups = isinstance(optimizer, Optimizer) and not engine_of(controller.wrapper)
             if isinstance(values, GroupValues):
@@ -101,11 +95,12 @@ class Handover(RunPart):
             for group in real_groups(controller.optimizer):
                 if 'max_lr' not in group:  # OneCycleLR ignores auto_scale_lr
                     group.update({k: group[k] * factor for k in {'lr', 'initial_lr'} & {*group}})
-            for scheduler in controller.schedulers():
-                refit_lists(scheduler)
             values = controller.parts.get(GroupValues.name)
             if isinstance(values, GroupValues) and not values.names:
                 controller.remove(values)  # it has recorded the lr without the factor
+        for *_, schedulers in _schedules(runner):
+            for scheduler in schedulers:
+                refit_lists(scheduler)
 
     def prepare(self, runner: Runner, checkpoint: dict, resume: Resume, new_schedule: bool) -> None:
         """Fit a checkpoint's iteration and schedulers to this run, before the Runner reads them."""
@@ -119,7 +114,6 @@ class Handover(RunPart):
         if not isinstance(runner.optim_wrapper, BaseOptimWrapper):  # as under runner.resume()
             self._configured, self._loaded_too_early = dict(state.get('configured', {})), True
             return
-        _register(runner)
         self._scale_by_accumulation(runner)
         self.register_schedulers(runner)
         if has_epochs(runner):
@@ -149,8 +143,7 @@ class Handover(RunPart):
             has_length = self.run.has_epochs
             clock.epoch_length = len(runner.train_dataloader) if has_length else runner.max_iters
             clock.has_epochs = has_length or runner.max_epochs > 1
-            if self.run.resume:
-                Schedules.of(controller).replay = replays.get(name)
+            Schedules.of(controller).replay = replays.get(name) if self.run.resume else None
             controller.restart()
             controller.start()
         scaling, (count, _) = auto_scale_lr(runner), _update_size(runner)
@@ -164,15 +157,11 @@ class Handover(RunPart):
 
     def _refuse_ignored_settings(self) -> None:
         runner, resume = self.runner, self.run.resume
-        is_one_epoch = not self.run.has_epochs and runner.max_epochs == 1
-        for _, cfg in walk_nested(runner.cfg.get('param_scheduler') if is_one_epoch else None):
-            is_converted = isinstance(cfg, Mapping) and cfg.get('convert_to_iter_based')
-            if (
-                is_converted
-                and 'end' not in cfg
-                and len(runner.train_dataloader) < runner.max_iters
-            ):
-                raise ConfigError(ends_after_one_epoch(class_name(cfg['type'])))
+        for _, cfg in walk_nested(runner.cfg.get('param_scheduler')):
+            if isinstance(cfg, Mapping) and cfg.get('convert_to_iter_based') and 'end' not in cfg:
+                is_short = len(runner.train_dataloader) < runner.max_iters
+                if runner.max_epochs == 1 and is_short:
+                    raise ConfigError(ends_after_one_epoch(class_name(cfg['type'])))
         if resume and self._loaded_too_early:
             keys = 'config: param_scheduler', 'config: train_cfg.max_'
             edits = [change for change in resume.changes if change.startswith(keys)]

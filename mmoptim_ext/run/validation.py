@@ -8,7 +8,7 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch.utils.data import DataLoader
 
 from ..compat.runners import val_interval
-from ..schedulers.replay import waits_for_validation
+from ..schedulers.stock import waits_for_validation
 from . import ranks
 from .data.passes import Pass, Passes
 from .handover import controllers
@@ -58,7 +58,7 @@ class EarlyStopping(RunPart):
 
 
 class ValidationWorkers(RunPart):
-    """Persistent workers' random generators go on from one validation to the next.
+    """Persistent workers' random generators continue from one validation to the next.
 
     Attributes:
         last: The latest validation that was finished.

@@ -16,8 +16,7 @@ from ..checks import ConfigError
 from ..compat.schedulers import PROGRESS_KEYS, ParamScheduler, stepped
 from ..logs import log_resume
 from ..schedulers.base import ClosedFormScheduler
-from ..schedulers.kinds import kind_of_state, mismatch
-from ..schedulers.replay import iterate, waits_for_validation
+from ..schedulers.stock import iterate, kind_of_state, mismatch, waits_for_validation
 from ..update.controller import Controller
 from ..update.wrappers import real_groups
 from .by_name import saved_names

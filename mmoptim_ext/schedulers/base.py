@@ -15,9 +15,9 @@ from ..logs import log
 from ..update.controller import Controller
 from ..update.wrappers import real_groups
 from .curves import build_curve, constant
-from .kinds import kind_of_state, mismatch
 from .mistakes import REGISTER, ends_after_one_epoch
 from .owner import Schedules
+from .stock import kind_of_state, mismatch
 from .windows import resolve_overlaps
 
 #: Which groups get the schedule's value. 'untouched' spares those that a hook or another

@@ -7,7 +7,7 @@ from mmengine.optim.scheduler import LinearParamScheduler, PolyParamScheduler
 
 from ..compat.schedulers import ParamScheduler
 from ..update.controller import Controller
-from .replay import waits_for_validation
+from .stock import waits_for_validation
 from .windows import is_ours, window
 
 REGISTER = (

@@ -125,7 +125,7 @@ def test_an_unchanged_config_changes_nothing(tmp_path, seed):
     runner_type = rng.choice(['Runner', 'FlexibleRunner'])
     overrides = dict(
         runner_type=runner_type,
-        optim_wrapper=optim(rng.choice(['LayerDecay', 'MAR', 'Grouped']), optimizer),
+        optim_wrapper=optim(rng.choice(['LayerDecay', 'MAR', 'Default']), optimizer),
         param_scheduler=SCHEDULES[(seed + seed // 12 * 5) % 12],
         custom_hooks=[SAFE, *HOOK_LISTS[seed % 7]],
         train_cfg=dict(by_epoch=True, max_epochs=3),
@@ -259,6 +259,7 @@ def test_each_runner_has_its_own_trust(tmp_path, runner_type):
     train(tmp_path, **short)
     path = tmp_path / 'epoch_1.pth'
     torch.save(load_checkpoint(str(path)) | dict(extra=torch.nn.ReLU()), path)
+    short['train_cfg']['max_epochs'] = 2
     wary, trusting, also_wary = (
         make_runner(tmp_path / 'b', path, custom_hooks=[SAFE | dict(trust=trust)], **short)
         for trust in (False, True, False)

@@ -125,9 +125,9 @@ def test_a_plateau_scheduler_keeps_its_cuts_and_takes_its_edits(tmp_path):
     plateau = dict(type='ReduceOnPlateauLR', monitor='toy/loss', patience=0, threshold=0.999)
     short = dict(train_cfg=dict(by_epoch=True, max_epochs=2))
     train(tmp_path, param_scheduler=plateau, **short, **VALIDATION)
-    path, edited = tmp_path / 'epoch_2.pth', plateau | dict(factor=0.5)
+    path, edited = tmp_path / 'epoch_2.pth', plateau | dict(factor=0.5, min_value=0.003)
     resumed = train(tmp_path / 'b', path, param_scheduler=edited, **VALIDATION)
-    assert head_lr(resumed)[::6] == [0.005, 0.0025]
+    assert head_lr(resumed)[::6] == [0.005, 0.003]
     more = [plateau, dict(type='ExponentialLR', gamma=0.9)]
     assert '--new-schedule' in refusal(tmp_path / 'c', path, param_scheduler=more, **VALIDATION)
 

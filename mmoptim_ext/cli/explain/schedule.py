@@ -19,7 +19,7 @@ from ...registry import class_name, lookup
 from ...schedulers.base import ClosedFormScheduler
 from ...schedulers.mistakes import ends_after_one_epoch
 from ...schedulers.owner import Schedules
-from ...schedulers.replay import iterate, waits_for_validation
+from ...schedulers.stock import iterate, waits_for_validation
 from ...update.controller import Controller
 from .explanation import Explanation, Member
 from .timing import (

@@ -11,7 +11,7 @@ from mmengine.registry import HOOKS, PARAM_SCHEDULERS
 from ...checks import ConfigError, count
 from ...hooks.annealing import LrWdAnnealingHook
 from ...registry import find
-from ...schedulers.replay import waits_for_validation
+from ...schedulers.stock import waits_for_validation
 from .explanation import Explanation, Member
 
 _ASSUMED_EPOCH = 1000
