@@ -9,7 +9,6 @@ from typing import Any
 
 from mmengine.hooks import DistSamplerSeedHook, Hook
 from mmengine.runner import BaseLoop, FlexibleRunner, Runner
-from mmengine.runner.checkpoint import CheckpointLoader
 
 from .strategies import DeepSpeedStrategy, FSDPStrategy
 
@@ -46,10 +45,6 @@ def replaced_function(name: str, function: Callable) -> Iterator[None]:
             if hasattr(module, name):
                 stack.enter_context(replaced(module, name, function))
         yield
-
-
-def registered_loader(prefix: str) -> Callable:
-    return CheckpointLoader._schemes[prefix]
 
 
 def _running_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -94,10 +89,9 @@ def set_start(runner: Runner, resume: bool, load_from: str | None) -> None:
     runner._resume, runner._load_from, runner._has_loaded = resume, load_from, False
 
 
-def resume_call(runner: Runner | None) -> Mapping[str, Any]:
-    """Return the arguments of `runner.resume` if it is running. Hooks see only that it loads."""
-    calls = (variables for name, variables in _running_calls() if name == 'resume')
-    return next((variables for variables in calls if variables.get('self') is runner), {})
+def resuming(runner: Runner) -> contextlib.AbstractContextManager:
+    """`EMAHook` restores its state only under this flag, which `runner.resume` does not set."""
+    return replaced(runner, '_resume', True)
 
 
 def is_sharding(runner: Runner | None) -> bool:

@@ -21,6 +21,7 @@ from .best import BestFiles
 from .data.epochs import EpochData
 from .data.iterations import IterationData
 from .data.part import OtherData
+from .devices import Devices
 from .gradients import Buckets, Gradients
 from .handover import Handover
 from .history import History
@@ -98,6 +99,7 @@ class SafeResumeHook(Hook):
             launch.handover,  # starts the controllers, whose clocks the next parts read
             RandomState(),
             HookState(),
+            Devices(),
             LeftOutWeights(),
             TensorKinds(),
             Buckets(),  # before Gradients, since it clears them

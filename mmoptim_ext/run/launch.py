@@ -22,6 +22,7 @@ from ..ema.checkpoint import live_weights
 from ..ema.stock import ema_hooks
 from .data.endless import EndlessBatches
 from .data.shield import shielding_workers
+from .devices import restore_devices
 from .handover import Handover
 from .model_state import left_out
 from .report import config_changes
@@ -131,7 +132,7 @@ class Launch:
         self._takes_optimizer = resume.keywords.get('resume_optimizer', all(resume.args[2:3]))
         with (
             runners.replaced(self, '_is_resuming', True),
-            runners.replaced(runner, '_resume', True),
+            runners.resuming(runner),
         ):
             return self.load(runner, resume)
 
@@ -160,11 +161,13 @@ class Launch:
     def read(self, runner: Runner, checkpoint: dict) -> None:
         """Take what we need from a checkpoint, and fit it to this run. Nothing acts on it yet."""
         self._fit = Fit(runner.model, checkpoint, self.last_path or 'The checkpoint')
+        if isinstance(checkpoint.get('meta'), dict) and not self.hook.trust:
+            checkpoint['meta'].pop('config', None)  # Runner.resume would run it as Python
         if not self._is_resuming:
             return
-        meta, record = checkpoint.get('meta', {}), read_run(checkpoint, take_out=True)
-        if not self.hook.trust:
-            meta.pop('config', None)  # Runner.resume would run it as Python
+        record = read_run(checkpoint, take_out=True)
+        restore_devices(checkpoint, record)
+        meta = checkpoint.get('meta', {})
         self._refuse_bare_weights(runner, checkpoint)
         record['mid_epoch'] = is_mid_epoch(checkpoint, record)
         path = self.last_path if self.start.path is None else self.start.path
