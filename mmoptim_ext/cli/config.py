@@ -18,7 +18,7 @@ from ..checks import ConfigError, nearest, read_numbers, suggest, unknown
 from ..compat.config_files import read_config
 from ..registry import names_in
 from .imports import import_modules
-from .keys import check_keys
+from .keys import check_keys, refuse_unread
 from .mistakes import as_config_errors, describe
 
 
@@ -109,13 +109,16 @@ def _normalize_constructor(wrapper: ConfigDict) -> None:
             raise unknown('optim_wrapper key', key, ['optimizer'])
 
 
-def load_config(path: str, cfg_options: Mapping[str, Any] | None = None) -> Config:
+def load_config(
+    path: str, cfg_options: Mapping[str, Any] | None = None, for_training: bool = True
+) -> Config:
     cfg = _read(path)
+    import_modules(cfg)
     with as_config_errors():
-        import_modules(cfg)
         if path.endswith(('.yaml', '.yml')):
             for key in cfg:
                 cfg[key] = read_numbers(cfg[key], key)
+        refuse_unread(cfg, cfg_options or {}, for_training)
         if cfg_options:
             _tuples_to_lists(cfg)
             cfg.merge_from_dict(dict(cfg_options))

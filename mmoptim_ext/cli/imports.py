@@ -4,14 +4,16 @@ A command has registered our classes before it reads a config, and `--diff` read
 """
 
 import contextlib
+from collections.abc import Mapping
 
 from mmengine.config import Config
 from mmengine.registry import Registry
 from mmengine.utils import import_modules_from_strings
 
-from ..compat.config_files import is_lazy_import
+from ..checks import ConfigError
 from ..compat.registries import forcing_if
 from ..registry import OURS, family, register
+from .mistakes import describe
 
 # The classes with one of our names that configs have imported. Python imports a module only once,
 # so for a later config we must register them again ourselves.
@@ -42,13 +44,21 @@ def _give_names_to(package: str) -> None:
 
 
 def import_modules(cfg: Config) -> None:
-    """Act on `custom_imports`. Of two classes with one name, the later package's gets it."""
-    arguments = {} if is_lazy_import(cfg) else dict(cfg.get('custom_imports') or {})
-    modules = arguments.pop('imports') if arguments else None
+    """Act on `custom_imports`, which MMEngine ignores in a lazy-import config.
+
+    Of two classes with one name, the later package's gets it.
+    """
+    arguments = cfg.get('custom_imports') or dict(imports=None)
+    if not (isinstance(arguments, Mapping) and 'imports' in arguments):
+        raise ConfigError(f"Write custom_imports as dict(imports=['my_module']), not {arguments}.")
+    modules, may_fail = arguments['imports'], arguments.get('allow_failed_imports', False)
     _give_names_to('mmoptim_ext')
     seen = set()
     for module in [modules] if isinstance(modules, str) else modules or ():
-        import_modules_from_strings(module, **arguments)
+        try:
+            import_modules_from_strings(module, may_fail)
+        except ImportError as error:
+            raise ConfigError(describe(error)) from error
         if (package := module.partition('.')[0]) not in seen:
             _give_names_to(package)
         seen.add(package)

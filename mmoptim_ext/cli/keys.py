@@ -1,12 +1,12 @@
 """Finds the keys of a config that nothing reads, or that hold the wrong kind of value."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from mmengine.config import Config
 
 from ..checks import ConfigError, is_quoted_number, nearest, walk_nested
-from ..compat.config_files import is_lazy_import
 
 # Keys that runners read. A config may hold any other variable, so only a near miss is a mistake.
 _RUNNER_KEYS = (
@@ -37,6 +37,10 @@ SPELLINGS = {
     **dict(resume_from='--resume PATH, or resume=True with load_from', auto_resume='resume=True'),
     **dict(fp16="--amp, or optim_wrapper.type='AmpOptimWrapper'", dist_params='env_cfg.dist_cfg'),
 }
+# Published configs have left-overs of these, and they train the same model without them.
+_HARMLESS = (
+    *('fp16', 'data', 'log_config', 'workflow', 'evaluation', 'dist_params', 'workers_per_gpu'),
+)
 # MMEngine fails on a quoted number under these keys, but sometimes only after the first epoch.
 _COUNT = re.compile(
     r'((train|val)_dataloader|train_cfg|randomness|default_hooks\.\w+|optim_wrapper)\.(batch_size|'
@@ -44,17 +48,27 @@ _COUNT = re.compile(
 )
 
 
+def _misspelt(key: str) -> str | None:
+    """Return the runner's key of which this one is a misspelling, if any.
+
+    >>> [_misspelt(key) for key in ('load_form', 'work_dirs', 'tta_dataloader', 'val_cfg2')]
+    ['load_from', 'work_dir', None, None]
+    """
+    meant = nearest(key, _RUNNER_KEYS, cutoff=0.88)
+    if not meant or abs(len(key) - len(meant)) > 1 or (meant in key and key != f'{meant}s'):
+        return None
+    if key.count('_') != meant.count('_'):
+        return meant
+    # A long word in common must not hide that a short one is another word.
+    pairs = zip(key.split('_'), meant.split('_'))
+    is_alike = all(sorted(a) == sorted(b) or nearest(a, [b], cutoff=0.8) for a, b in pairs)
+    return meant if is_alike else None
+
+
 def check_keys(cfg: Config) -> None:
     """Raise ConfigError for a key that cannot be what was meant."""
-    wrapper = cfg.get('optim_wrapper') or {}
-    if cfg.get('paramwise_cfg') and 'optimizer' in wrapper and 'paramwise_cfg' not in wrapper:
-        raise ConfigError("Nothing reads a top-level 'paramwise_cfg'. Put it in optim_wrapper.")
-    if cfg.get('lr_config') and not cfg.get('param_scheduler'):
-        raise ConfigError("Nothing reads 'lr_config', which is MMCV 1's. Use param_scheduler.")
     for key in cfg:
-        meant = nearest(key, _RUNNER_KEYS, cutoff=0.88)
-        # `val_dataloader2` is a variable of the user's; `param_schedulers` is a slip.
-        if meant and abs(len(key) - len(meant)) < 2 and (meant not in key or key == f'{meant}s'):
+        if meant := _misspelt(key):
             raise ConfigError(
                 f'Nothing reads the config key {key!r}. Did you mean {meant!r}? If it is a '
                 'variable of your own, give it a name that is less alike.'
@@ -77,18 +91,44 @@ def _is_variable(key: str, text: str, data: dict) -> bool:
     return data[key] is not True and repr(data[key]) in held
 
 
-def unread_keys(cfg: Config, paths: Collection[str] = ()) -> Iterator[str]:
-    """Yield a warning for each key that has no effect. `paths` are the keys of `--cfg-options`."""
-    for path in paths:
-        key, dot, rest = path.partition('.')
-        if key not in _READ_KEYS:
-            use = SPELLINGS.get(key, 'the key that it is copied to, if it is a variable')
-            if use.endswith(f'.{key}'):  # `optimizer.lr` becomes `optim_wrapper.optimizer.lr`
-                use += dot + rest
-            yield f'MMEngine does not read --cfg-options {path}. Use {use}.'
-    data, overridden = cfg.to_dict(), {path.partition('.')[0] for path in paths}
+def _unread(cfg: Config) -> Iterator[tuple[str, str]]:
+    """Yield each top-level key that has no effect, with a message."""
+    data = cfg.to_dict()
     for key, use in SPELLINGS.items():
-        if key not in overridden and data.get(key) and not _is_variable(key, cfg.text, data):
-            yield f'MMEngine does not read the top-level key {key!r}. Use {use}.'
-    if cfg.get('custom_imports') and is_lazy_import(cfg):
-        yield 'A lazy-import config ignores custom_imports. Import and pass the classes.'
+        if data.get(key) and not _is_variable(key, cfg.text, data):
+            yield key, f'MMEngine does not read the top-level key {key!r}. Use {use}.'
+
+
+def unread_keys(cfg: Config) -> list[str]:
+    """Return a warning for each key that has no effect, but was not refused."""
+    return [message for _, message in _unread(cfg)]
+
+
+def _is_left_over(key: str, cfg: Config) -> bool:
+    """Might this be a variable whose value a later config, or a flag, has replaced where it counts?
+
+    A config that a Runner has dumped keeps such variables, and has no bases.
+    """
+    if SPELLINGS[key] not in dict(walk_nested(cfg.to_dict())) or not SPELLINGS[key].endswith(key):
+        return False
+    has_bases = re.search(r'\b_base_\W*[=:]|read_base', cfg.text)
+    return not (has_bases and re.search(rf'^\W*{key}\W*[=:]', cfg.text, re.MULTILINE))
+
+
+def refuse_unread(cfg: Config, options: Mapping[str, Any], for_training: bool) -> None:
+    """Refuse a setting that the run would ignore. `cfg` does not have the `options` yet."""
+    for path, value in options.items():
+        key, dot, rest = path.partition('.')
+        if key in SPELLINGS and (dot or value is not None):
+            use = SPELLINGS[key] + (dot + rest if SPELLINGS[key].endswith(key) else '')
+            raise ConfigError(f'MMEngine does not read --cfg-options {path}. Use {use}.')
+        # A hook may read a key of its own, but only one that the config has and does not copy.
+        is_known = key in _READ_KEYS or key in SPELLINGS
+        if not is_known and (key not in cfg or _is_variable(key, cfg.text, cfg.to_dict())):
+            raise ConfigError(
+                f'--cfg-options {path} would have no effect: MMEngine does not read {key!r}, and '
+                'a variable has been copied by then. Set the key that uses it, by its full path.'
+            )
+    for key, message in _unread(cfg) if for_training else ():
+        if not (key in _HARMLESS or key in options or _is_left_over(key, cfg)):
+            raise ConfigError(f'{message} If it is not needed, set it to None.')

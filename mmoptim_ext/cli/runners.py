@@ -10,7 +10,6 @@ from typing import Any
 import torch.distributed as dist
 from mmengine.config import Config
 from mmengine.device import get_device
-from mmengine.hooks import Hook
 from mmengine.registry import RUNNERS, STRATEGIES
 
 from ..checks import ConfigError
@@ -52,6 +51,8 @@ def require_training(cfg: Config) -> None:
     for key in ('train_dataloader', 'train_cfg', 'optim_wrapper'):
         if not cfg.get(key):
             raise ConfigError(f'{cfg.filename} has no {key!r}, which training needs.')
+    if {'type', 'by_epoch'} <= cfg.train_cfg.keys():
+        raise ConfigError("Only one of 'type' and 'by_epoch' may be in train_cfg.")
 
 
 def resume_arguments(cfg: Config, **flags: Any) -> dict[str, Any]:
@@ -63,8 +64,8 @@ def resume_arguments(cfg: Config, **flags: Any) -> dict[str, Any]:
 
 
 def runner_config(args: argparse.Namespace) -> Config:
-    cfg = load_config(args.config, args.cfg_options)
-    for message in unread_keys(cfg, args.cfg_options or ()):
+    cfg = load_config(args.config, args.cfg_options, for_training=args.command != 'test')
+    for message in unread_keys(cfg):
         warn(message)
     cfg.work_dir = args.work_dir or cfg.get('work_dir') or f'work_dirs/{Path(args.config).stem}'
     cfg.launcher = args.launcher or cfg.get('launcher') or 'none'
@@ -97,8 +98,11 @@ def _mend_strategy(cfg: Config) -> None:
             cfg.strategy.type = f'Safe{name}'
         else:
             warn(f'{full_name(named)} runs this config, so a resume will not be exact.')
-    if cfg.get('strategy') and type_name(cfg.get('runner_type', 'Runner')) == 'Runner':
-        warn(f"Runner ignores the strategy {name}. Add runner_type = 'FlexibleRunner'.")
+    is_plain_runner = type_name(cfg.get('runner_type', 'Runner')) == 'Runner'
+    if isinstance(cfg.get('strategy'), Mapping) and is_plain_runner:
+        raise ConfigError(
+            f"Runner ignores the strategy {name}. Add runner_type = 'FlexibleRunner'."
+        )
 
 
 def _start_cpu_ranks(cfg: Config) -> None:
@@ -119,18 +123,6 @@ def _start_cpu_ranks(cfg: Config) -> None:
         cfg.model_wrapper_cfg.device_ids = None
 
 
-class _Started(Hook):
-    """Notes the start of the loop. After it, every failure is a crash."""
-
-    priority = 'HIGHEST'
-    has_started = False
-
-    def before_train_epoch(self, *args: Any, **kwargs: Any) -> None:
-        self.has_started = True
-
-    before_test_epoch = before_train_epoch
-
-
 @contextlib.contextmanager
 def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
     """Build the runner that the config names, with our hooks, and end its process group after.
@@ -138,9 +130,8 @@ def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
     `resuming` goes to SafeResumeHook, the config's if it has one. It stays out of the config,
     which the runner dumps: trust in one checkpoint must not pass to the next run.
     """
-    started = _Started()
     had_group = dist.is_available() and dist.is_initialized()
-    with as_config_errors(until=lambda: started.has_started):
+    with as_config_errors() as stage:
         _mend_strategy(cfg)
         if cfg.launcher == 'pytorch' and get_device() == 'cpu':
             _start_cpu_ranks(cfg)
@@ -155,7 +146,7 @@ def open_runner(cfg: Config, resuming: Mapping[str, Any]) -> Iterator[Any]:
                 setattr(own, name, getattr(safe_resume, name))
         own.is_our_command = True
         runner.hooks[:] = [hook for hook in runner.hooks if type(hook) is not ZeroCheckpointHook]
-        for hook in (RangesHook(), started):
+        for hook in (RangesHook(), stage):
             runner.register_hook(hook)
         yield runner
     if not had_group and dist.is_available() and dist.is_initialized():

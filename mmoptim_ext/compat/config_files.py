@@ -29,7 +29,3 @@ def read_config(path: str) -> Config:
     """Read a config and its bases, past any byte-order mark. `custom_imports` is not acted on."""
     with replaced(config, 'open', _open), replaced(config, 'load', _load):
         return Config.fromfile(path, import_custom_modules=False)
-
-
-def is_lazy_import(cfg: Config) -> bool:
-    return bool(cfg._imported_names)

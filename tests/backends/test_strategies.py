@@ -7,7 +7,7 @@ import strategy_cases
 import torch
 from distributed_cases import run_cases
 from strategy_cases import ESSENTIAL, FURTHER, RUN, assert_same_run, first, recipe
-from toy_runs import Messages, loader, write_config
+from toy_runs import loader, write_config
 
 from mmoptim_ext.cli import main
 
@@ -61,11 +61,3 @@ def test_sharding_needs_a_launcher(tmp_path, capsys):
     path = write_config(tmp_path / 'c.py', strategy=dict(type='FSDP2Strategy'), **RUN)
     assert main(['train', path]) == 2
     assert 'FSDP2Strategy needs a launcher' in capsys.readouterr().err
-
-
-def test_a_strategy_that_the_runner_ignores_is_reported(tmp_path):
-    short = dict(train_cfg=dict(by_epoch=True, max_epochs=1))
-    path = write_config(tmp_path / 'c.py', strategy=dict(type='FSDP2Strategy'), **short)
-    with Messages() as messages:
-        assert main(['train', path]) == 0
-    assert 'Runner ignores the strategy FSDP2Strategy' in messages.text

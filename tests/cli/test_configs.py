@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from mmengine.registry import DATASETS, MODELS
+from mmengine.hooks import Hook
+from mmengine.registry import DATASETS, HOOKS, MODELS
 from toy_runs import (
     ToyData,
     ToyNet,
@@ -60,13 +61,19 @@ def test_other_spellings_of_the_constructor(tmp_path, spelling):
         (dict(param_scheduler=dict(type='WarmupAnnealingLR', warmup=500)), 'by_epoch=False'),
         (dict(param_scheduler=[dict(type='WarmupAnnealingLR'), dict(type='PolyLR')]), 'both set'),
         (dict(optim_wrapper=optim(wrapper=dict(clip_grad=dict(max_norm=-1)))), 'max_norm must'),
-        (dict(optim_wrapper=dict(optimizer=dict(type='SGD')), paramwise_cfg=dict(a=1)), 'Put it'),
+        (
+            dict(optim_wrapper=dict(optimizer=dict(type='SGD')), paramwise_cfg=dict(a=1)),
+            'Use optim_wrapper.paramwise_cfg',
+        ),
         (dict(lr_config=dict(policy='step')), 'Use param_scheduler'),
         (dict(custom_hooks=[dict(type='LrWdAnnealingHook', warmup_iters=0.1)]), 'too few'),
         (dict(param_schedular=[]), "Did you mean 'param_scheduler'?"),
         (dict(train_cfg=dict(by_epoch=True, max_epoch=1)), "Did you mean 'max_epochs'?"),
         (dict(runner_type='FlexRunner'), "Did you mean 'FlexibleRunner'?"),
         (dict(custom_imports=dict(imports=['no_such_module'])), 'no_such_module'),
+        (dict(custom_imports=['toy_runs']), 'Write custom_imports as'),
+        (dict(strategy=dict(type='DDPStrategy')), "Add runner_type = 'FlexibleRunner'"),
+        (dict(val_cfg={}), 'should be either all None'),
         (dict(load_from='absent.pth'), 'no checkpoint at absent.pth'),
     ],
 )
@@ -178,6 +185,17 @@ def test_a_fault_in_a_model_is_a_crash(tmp_path, command, fault, error):
     path = write_config(tmp_path / 'c.py', model=dict(type='BrokenNet', fault=fault))
     with pytest.raises(error):
         main([command, path])
+
+
+@HOOKS.register_module(force=True)
+class BrokenHook(Hook):
+    def before_train(self, runner):
+        FAULTS['value']()
+
+
+def test_a_fault_in_a_hook_is_a_crash(tmp_path):
+    with pytest.raises(ValueError, match='invalid literal'):
+        main(['train', write_config(tmp_path / 'c.py', custom_hooks=[dict(type='BrokenHook')])])
 
 
 def test_a_fault_in_the_first_batch_is_a_crash(tmp_path):

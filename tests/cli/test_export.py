@@ -14,7 +14,6 @@ from toy_runs import (
     VALIDATION,
     NormNet,
     assert_same_weights,
-    by_iteration,
     loader,
     optim,
     train,

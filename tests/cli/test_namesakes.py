@@ -80,6 +80,15 @@ def test_diff_compares_a_pasted_class_with_ours(tmp_path, capsys, pasted, old_fi
     ]
 
 
+def test_diff_refuses_to_put_our_class_in_place_of_a_train_scripts(tmp_path, capsys, pasted):
+    old, new = save(tmp_path / 'old.py'), save(tmp_path / 'new.py', constructor='mmoptim_ext.MAR')
+    for first, second in (old, new), (new, old):
+        assert main(['explain', first, '--diff', second]) == 2
+        assert f"constructor='my_module.{MAR}'" in capsys.readouterr().err
+    old = save(tmp_path / 'old.py', constructor=f'{pasted}.MAR')
+    assert explained(capsys, old, '--diff', new, status=1)['constructors'][0] == f'{pasted}.{MAR}'
+
+
 def test_both_spellings_that_the_warning_advises_work(tmp_path, capsys, pasted):
     path = save(tmp_path / 'c.py', 'mmoptim_ext', pasted)
     data = explained(capsys, path, '--strict', status=1)

@@ -1,15 +1,16 @@
-"""A key with no effect is named, with the spelling that works."""
+"""A key with no effect is refused, with the spelling that works."""
+
+import contextlib
 
 import pytest
 import yaml
-from toy_runs import Messages, by_iteration, config, loader, optim, write_config
+from toy_runs import config, loader, optim
 
-from mmoptim_ext import load_checkpoint
+from mmoptim_ext import ConfigError
 from mmoptim_ext.cli import main
 from mmoptim_ext.cli.config import load_config
 from mmoptim_ext.cli.keys import unread_keys
 
-SHORT = dict(train_cfg=dict(by_epoch=True, max_epochs=1))
 BASE = """
 model = dict(type='ToyNet')
 optimizer = dict(type='SGD', lr=0.1)
@@ -34,47 +35,51 @@ train_cfg = dict(by_epoch=True, max_epochs=max_epochs + 1)
         ('checkpoint_config = dict(interval=2)', 'default_hooks.checkpoint'),
     ],
 )
-def test_a_dead_key_is_named_and_a_variable_is_not(tmp_path, text, spelling):
+def test_a_dead_key_is_refused_and_a_variable_is_not(tmp_path, text, spelling):
     (tmp_path / 'base.py').write_text(BASE)
     (tmp_path / 'c.py').write_text(f"_base_ = 'base.py'\n{text}")
-    found = list(unread_keys(load_config(str(tmp_path / 'c.py'))))
+    path = str(tmp_path / 'c.py')
+    found = unread_keys(load_config(path, for_training=False))
     assert [spelling in warning for warning in found] == ([True] if spelling else [])
+    with pytest.raises(ConfigError, match=spelling) if spelling else contextlib.nullcontext():
+        load_config(path)
 
 
-def test_a_lazy_import_config_is_told_of_its_custom_imports(tmp_path):
-    (tmp_path / 'c.py').write_text(
-        f"from torch import nn\ncustom_imports = dict(imports='absent'){BASE}"
-    )
-    assert 'ignores custom_imports' in next(unread_keys(load_config(str(tmp_path / 'c.py'))))
+def test_left_overs_that_change_nothing_are_not_refused(tmp_path):
+    (tmp_path / 'base.py').write_text(f'{BASE}\nfp16 = dict(loss_scale=8)')
+    options = {'train_cfg.max_epochs': 2, 'optim_wrapper.optimizer.lr': 1}
+    load_config(str(tmp_path / 'base.py'), options).dump(tmp_path / 'dump.py')
+    assert load_config(str(tmp_path / 'dump.py')).train_cfg.max_epochs == 2
 
 
-def test_an_override_with_no_effect_is_named_and_the_advice_works(tmp_path, capsys):
-    path = write_config(tmp_path / 'c.py', optim_wrapper=optim('Grouped'), **SHORT)
-    assert main(['explain', path, '--strict', '--cfg-options', 'resume_from=a.pth']) == 1
-    assert '--resume PATH' in capsys.readouterr().out
-    for key, lr in ('optimizer.lr', 0.01), ('optim_wrapper.optimizer.lr', 0.0025):
-        with Messages() as messages:
-            assert main(['train', path, '--cfg-options', f'{key}=0.0025']) == 0
-        assert ('Use optim_wrapper.optimizer.lr.' in messages.text) == (lr == 0.01)
-        saved = load_checkpoint(str(tmp_path / 'run/epoch_1.pth'))
-        assert saved['optimizer']['param_groups'][0]['lr'] == lr
+@pytest.mark.parametrize('name', ['tta', 'vqa', 'vae', 'text', 'eval'])
+def test_a_variable_with_a_word_of_its_own_is_no_misspelling(tmp_path, name):
+    (tmp_path / 'c.py').write_text(f'{BASE}\n{name}_dataloader = dict(batch_size=1)')
+    assert f'{name}_dataloader' in load_config(str(tmp_path / 'c.py'))
 
 
 @pytest.mark.parametrize(
-    ('scheduler', 'warning'),
+    ('option', 'message'),
     [
-        (dict(type='StepLR', step_size=1), 'Give it by_epoch=False'),
-        (dict(type='StepLR', step_size=1, by_epoch=False), None),
-        (dict(type='OneCycleLR', eta_max=0.01, by_epoch=False), 'the lr factors do not apply'),
+        ('optimizer.lr', 'Use optim_wrapper.optimizer.lr.'),
+        ('resume_from', '--resume PATH'),
+        ('lr', 'no effect'),
+        ('width', 'no effect'),
+        ('read_by_a_hook', None),
     ],
 )
-def test_train_warns_of_a_scheduler_that_misleads(tmp_path, capsys, scheduler, warning):
-    path = write_config(tmp_path / 'c.py', param_scheduler=scheduler, **by_iteration(8))
-    assert main(['train', path]) == 0
-    lines = [
-        line for line in capsys.readouterr().out.splitlines() if 'WARNING' in line and 'LR' in line
-    ]
-    assert [warning in line for line in lines] == ([True] if warning else [])
+def test_an_override_with_no_effect_is_refused(tmp_path, option, message):
+    (tmp_path / 'c.py').write_text(f'{BASE}\nread_by_a_hook = 77\nwidth = 3\nmodel.update(w=width)')
+    with pytest.raises(ConfigError, match=message) if message else contextlib.nullcontext():
+        assert load_config(str(tmp_path / 'c.py'), {option: 5})[option] == 5
+
+
+def test_a_lazy_import_config_gets_its_custom_imports(tmp_path):
+    (tmp_path / 'c.py').write_text(
+        f"from torch import nn\ncustom_imports = dict(imports='absent'){BASE}"
+    )
+    with pytest.raises(ConfigError, match='Failed to import'):
+        load_config(str(tmp_path / 'c.py'))
 
 
 def test_yaml_keeps_quoted_text_and_reads_bare_numbers(tmp_path):

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     with _quiet(), as_config_errors():
         cfg = load_config(args.config, args.cfg_options)
         explanation = explain(cfg, str(args.config), args.iters_per_epoch)
-        explanation.warnings += unread_keys(cfg, args.cfg_options or ())
+        explanation.warnings += unread_keys(cfg)
         chosen = explanation.tensors(args.why)
         if args.plot or args.html:  # before the other config can give a name to another class
             figure = plot.draw(explanation, schedule.simulate(explanation))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mmengine.hooks import ParamSchedulerHook
 
-from ...checks import some
+from ...checks import ConfigError, some
 from ...hooks.annealing import LrWdAnnealingHook
 from ...registry import class_name
 from . import schedule
@@ -144,11 +144,29 @@ def _note_what_is_not_compared(first: Explanation, second: Explanation) -> None:
         )
 
 
+def _asks_for_ours(explanation: Explanation) -> bool:
+    cfg = explanation.cfg
+    return 'mmoptim_ext' in repr([cfg.get('custom_imports'), cfg.optim_wrapper.get('constructor')])
+
+
+def _refuse_our_class_in_their_place(old: Explanation, new: Explanation) -> None:
+    """A config that does not import this package must get its constructor from a train script."""
+    name = old.cfg.optim_wrapper.get('constructor')
+    if old.constructor == f'mmoptim_ext.{name}' and _asks_for_ours(new) and not _asks_for_ours(old):
+        raise ConfigError(
+            f'{old.path} does not import mmoptim_ext, so {name!r} is probably a class that its '
+            f"train script registers. Name that one in full, as in constructor='my_module.{name}', "
+            f'or write {old.constructor!r} for ours.'
+        )
+
+
 def compare(first: Explanation, second: Explanation) -> dict[str, Changes]:
     """Return the tensors that differ, by their start values or else by their schedules.
 
     What could not be compared is added to the notes of `first`.
     """
+    _refuse_our_class_in_their_place(first, second)
+    _refuse_our_class_in_their_place(second, first)
     a, b = _settings_by_tensor(first), _settings_by_tensor(second)
     absent = {'present': False}
     changes = {name: _changes(a.get(name, absent), b.get(name, absent)) for name in a | b}
