@@ -166,7 +166,7 @@ class Gradients(RunPart):
             self._stack.enter_context(replaced(wrapper, 'scale_loss', rescaled))
         return size
 
-    def _saved_mean(self, record: dict[str, Any], name: str) -> dict[str, Tensor]:
+    def _saved_mean(self, record: dict[str, Any], name: str) -> dict[str, Any]:
         windows = [state[self.name][name] for state in record['ranks']]
         if windows[0].get('is_mean'):
             return windows[0]['gradients']

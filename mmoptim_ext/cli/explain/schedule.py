@@ -128,7 +128,8 @@ def _absolute_values(scheduler: ParamScheduler, member: Member) -> Iterator[str]
 
 def check(explanation: Explanation) -> list[str]:
     """Build the schedulers without running them, and return warnings, also if that fails."""
-    duration, schedulers, found = None, [], []
+    duration, schedulers = None, []
+    found: list[str] = []
     try:
         if (duration := measure_duration(explanation)) is None:
             return []
