@@ -2,7 +2,8 @@
 
 Its tensors are on `meta`, and each of their storages has a twin on the CPU that holds the values.
 Every operation runs on the twins. Like CUDA, it refuses to mix devices, and it notes each place
-where the host would wait for the device. It has no autocast, collectives or streams.
+where the host would wait for the device. Its tensors can be saved. It has no autocast, collectives
+or streams.
 """
 
 import contextlib
@@ -125,6 +126,10 @@ class Functions(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def pickled_with_values(tensor, protocol, stock=torch.Tensor.__reduce_ex__):
+    return stock(tensor.cpu() if is_on_device(tensor) else tensor, protocol)
+
+
 @contextlib.contextmanager
 def second_device():
     """Make it MMEngine's device. Yield a list, which gets the source line of each wait."""
@@ -132,6 +137,7 @@ def second_device():
     with (
         mock.patch('mmengine.device.utils.DEVICE', DEVICE.type),
         mock.patch.object(fused, 'DEVICE_TYPES', ('cpu', DEVICE.type)),
+        mock.patch.object(torch.Tensor, '__reduce_ex__', pickled_with_values),
         contextlib.ExitStack() as stack,
         Functions(operations),
         operations,

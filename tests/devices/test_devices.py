@@ -3,15 +3,16 @@
 import contextlib
 import math
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from unittest import mock
 
 import pytest
 import torch
 from mmengine.device import get_device
 from mmengine.hooks import Hook
+from mmengine.registry import MODELS
 from second_device import DEVICE, second_device
-from toy_runs import VALIDATION, assert_same_weights, loader, log_of, make_runner, optim
+from toy_runs import VALIDATION, ToyNet, assert_same_weights, loader, log_of, make_runner, optim
 
 OPTIMIZERS = ['AdamW', 'FastLamb', 'FastMuon']
 CLIP = dict(clip_grad=dict(max_norm=0.5))
@@ -36,14 +37,9 @@ def real_cuda():
             torch.cuda.set_sync_debug_mode('default')
 
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no GPU')
-on_each_device = pytest.mark.parametrize(
-    'device',
-    [
-        pytest.param(second_device, id='simulated_on_cpu'),
-        pytest.param(real_cuda, id='cuda', marks=needs_gpu),
-    ],
-)
+@pytest.fixture(params=['simulated', 'cuda'])
+def device(request):
+    return second_device if request.param == 'simulated' else real_cuda
 
 
 @pytest.mark.parametrize(
@@ -60,7 +56,6 @@ on_each_device = pytest.mark.parametrize(
         (lambda x: x.mul_(torch.tensor(2.0)).clamp(max=1), 0),
     ],
 )
-@on_each_device
 def test_waits_are_counted(device, action, count):
     with device() as waits:
         x = torch.ones(2, device=get_device())
@@ -133,7 +128,6 @@ def everything(optimizer, **wrapper):
     )
 
 
-@on_each_device
 @pytest.mark.parametrize('optimizer', OPTIMIZERS)
 def test_a_run_trains_as_on_the_host_and_resumes_exactly(tmp_path, device, optimizer):
     cfg = everything(optimizer, accumulative_counts=2, **CLIP)
@@ -151,6 +145,68 @@ def test_a_run_trains_as_on_the_host_and_resumes_exactly(tmp_path, device, optim
     assert_same_weights(resumed, unbroken)
 
 
+@MODELS.register_module(force=True)
+class KeepsItsInputs(ToyNet):
+    """Its extra state has a queue on the device, and a generator's state that is not."""
+
+    def __init__(self):
+        super().__init__()
+        self.queue, self.generator = deque(maxlen=2), torch.Generator().manual_seed(0)
+
+    def forward(self, inputs, target=None, mode='loss'):
+        self.queue.append(inputs * torch.rand((), generator=self.generator))
+        return super().forward(sum(self.queue), target, mode)
+
+    def get_extra_state(self):
+        return dict(generator=self.generator.get_state(), queue=self.queue)
+
+    def set_extra_state(self, state):
+        self.generator.set_state(state['generator'])
+        self.queue = state['queue']
+
+
+class PullsTheHead(Hook):
+    """Keeps a running mean of a weight in each of the three ways that MMEngine's hooks have."""
+
+    declared = added = None
+
+    def after_train_iter(self, runner, *args, **kwargs):
+        weight = runner.model.head.weight.detach()
+        means = self.declared, self.added, runner.message_hub.get_info('mean')
+        means = [weight.clone() if mean is None else mean.lerp(weight, 0.5) for mean in means]
+        weight.lerp_(sum(means) / 3, 0.1)
+        self.declared, self.added = means[:2]
+        runner.message_hub.update_info('mean', means[2])
+
+    def state_dict(self):
+        return dict(mean=self.declared, on_host=torch.ones(2))
+
+    def load_state_dict(self, state):
+        assert state['on_host'].is_cpu
+        self.declared = state['mean']
+
+    def before_save_checkpoint(self, runner, checkpoint):
+        checkpoint['added'] = self.added
+
+    def after_load_checkpoint(self, runner, checkpoint):
+        self.added = checkpoint['added']
+
+
+@pytest.mark.parametrize('runner_type', ['Runner', 'FlexibleRunner'])
+def test_users_state_comes_back_on_its_device_or_else_on_the_cpu(tmp_path, device, runner_type):
+    cfg = dict(model=dict(type='KeepsItsInputs'), runner_type=runner_type)
+    cfg |= dict(train_cfg=dict(by_epoch=True, max_epochs=2))
+    cfg['custom_hooks'] = [dict(type='SafeResumeHook'), dict(type=PullsTheHead)]
+    start = dict(resume_from=tmp_path / 'whole/epoch_1.pth')
+    with device():
+        whole = run(tmp_path / 'whole', **cfg).model.head.weight.cpu()
+        resumed = run(tmp_path / 'resumed', **start, **cfg).model.head.weight.cpu()
+    with mock.patch('mmengine.device.utils.DEVICE', 'cpu'):
+        on_host = run(tmp_path / 'on_host', **start, **cfg).model.head.weight
+    assert torch.equal(resumed, whole)
+    torch.testing.assert_close(on_host, whole, rtol=0, atol=1e-4)
+
+
 def steady_waits(folder, device, **cfg):
     """Return the waits of the seventh update, with the hooks after it and the batch before it."""
     cfg |= dict(train_dataloader=loader(size=32), train_cfg=dict(by_epoch=True, max_epochs=1))
@@ -161,7 +217,6 @@ def steady_waits(folder, device, **cfg):
     return counts.by_iteration[-1]
 
 
-@on_each_device
 @pytest.mark.parametrize('clipping', [{}, CLIP], ids=['plain', 'clipped'])
 @pytest.mark.parametrize('optimizer', OPTIMIZERS)
 def test_an_update_waits_no_more_than_stock_adamw(tmp_path, device, optimizer, clipping):
@@ -173,7 +228,6 @@ def test_an_update_waits_no_more_than_stock_adamw(tmp_path, device, optimizer, c
     assert ours.total() <= stock.total(), ours
 
 
-@on_each_device
 def test_a_guard_with_no_clipping_waits_once_for_its_norm(tmp_path, device):
     waits = steady_waits(tmp_path, device, **everything('AdamW', skip_bad_updates=True))
     assert waits.total() == 4, waits
