@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mmengine.hooks import DistSamplerSeedHook, Hook
+from mmengine.hooks import DistSamplerSeedHook
 from mmengine.runner import BaseLoop, FlexibleRunner, Runner
 
 from .strategies import DeepSpeedStrategy, FSDPStrategy
@@ -50,7 +50,7 @@ def replaced_function(name: str, function: Callable) -> Iterator[None]:
 def _running_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Yield the name and the variables of each function that is running, innermost first.
 
-    MMEngine tells a checkpoint loader neither its runner, nor a runner which hook is saving.
+    MMEngine does not tell a checkpoint loader its runner.
     """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         yield frame.f_code.co_name, frame.f_locals
@@ -60,12 +60,6 @@ def calling_runner() -> Runner | None:
     owners = (variables.get('self') for _, variables in _running_calls())
     runner = next((owner for owner in owners if isinstance(owner, Runner | FlexibleRunner)), None)
     return runner if hasattr(runner, '_hooks') else None  # it may still be being built
-
-
-def acting_hook() -> Hook | None:
-    """Return the hook that the runner is calling."""
-    hooks = (variables.get('hook') for name, variables in _running_calls() if name == 'call_hook')
-    return next(hooks, None)
 
 
 def has_train_loop(runner: Runner) -> bool:

@@ -20,7 +20,7 @@ from ..schedulers.owner import Schedules
 from ..update.controller import Controller
 from ..update.engines import engine_of
 from ..update.wrappers import has_epochs, named_wrappers, real_groups
-from .data.part import has_other_batches, samples_done, saved_position
+from .data.position import has_other_batches, samples_done, saved_position
 from .data.seeking import batches_before
 from .part import RunPart
 from .run import Resume

@@ -20,7 +20,7 @@ from . import patches
 from .best import BestFiles
 from .data.epochs import EpochData
 from .data.iterations import IterationData
-from .data.part import OtherData
+from .data.position import OtherData
 from .devices import Devices
 from .gradients import Buckets, Gradients
 from .handover import Handover

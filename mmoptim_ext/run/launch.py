@@ -20,8 +20,8 @@ from ..compat import runners
 from ..compat.data import StockBatches, building_batches_with
 from ..ema.checkpoint import live_weights
 from ..ema.stock import ema_hooks
-from .data.endless import EndlessBatches
-from .data.shield import shielding_workers
+from .data.iterations import EndlessBatches
+from .data.workers import shielding_workers
 from .devices import restore_devices
 from .handover import Handover
 from .model_state import left_out

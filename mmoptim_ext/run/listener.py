@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from .data.shield import SIGNALS
+from .data.workers import SIGNALS
 
 STOPS = (signal.SIGTERM, signal.SIGINT)
 _PATIENCE = 10  # seconds; a launcher repeats a signal sooner than that

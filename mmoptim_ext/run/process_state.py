@@ -8,7 +8,6 @@ from mmengine.hooks import Hook
 
 from ..checkpoints import declared
 from ..checkpoints.foresight import checkpoint_hooks
-from ..compat.runners import acting_hook
 from .data.random_state import capture, reseed, restore
 from .handover import controllers
 from .part import RunPart
@@ -73,15 +72,12 @@ class HookState(RunPart):
         return found
 
     def _is_behind(self, hook: Hook) -> bool:
-        """Has the hook yet to see the event in which another one is saving?"""
-        hooks, events = self.runner.hooks, self.run.progress.events
-        saver = acting_hook() or next(iter(checkpoint_hooks(self.runner)), None)
-        if not events or saver not in hooks:
+        """Has the hook yet to see the event in which CheckpointHook is saving?"""
+        order, savers = self.runner.hooks.index, checkpoint_hooks(self.runner)
+        if not (self.run.progress.events and savers) or order(hook) <= order(savers[0]):
             return False
-        has_method = getattr(getattr(hook, events[0]), '__func__', None) is not getattr(
-            Hook, events[0]
-        )
-        return has_method and hooks.index(hook) > hooks.index(saver)
+        event = self.run.progress.events[0]
+        return getattr(getattr(hook, event), '__func__', None) is not getattr(Hook, event)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,1 +1,1 @@
-"""A pass over a DataLoader, its workers and the random generators. It knows no Runner."""
+"""The position in the training data: passes over a data loader, its workers, random state."""

@@ -1,4 +1,4 @@
-"""The place in the data under the epoch loop."""
+"""The position in the data under the epoch loop."""
 
 import functools
 from collections.abc import Callable
@@ -11,9 +11,8 @@ from ...compat import data
 from ...compat.runners import has_seed_hook, rebuilt_train_loader, replaced
 from ..run import Resume
 from . import random_state
-from .part import DataPosition, has_other_batches, saved_position
 from .passes import Pass, Passes, set_epoch
-from .position import Position, outline
+from .position import DataPosition, Position, has_other_batches, outline, saved_position
 from .seeking import batch_size, read_past, seek
 
 
@@ -63,7 +62,7 @@ class EpochData(DataPosition):
                 passes.upcoming = None
             elif passes.loader.persistent_workers:
                 self._warn_of_rereading()
-        self._report_place(f'epoch {self.runner.epoch + 1} from its start', position, is_same)
+        self._report_position(f'epoch {self.runner.epoch + 1} from its start', position, is_same)
 
     def before_train_epoch(self) -> None:
         loader, resume = self.runner.train_dataloader, self.run.resume
@@ -126,8 +125,8 @@ class EpochData(DataPosition):
             with random_state.preserved():
                 seek(passes, now, [])
         self._epoch_start -= done
-        place = f'epoch {runner.epoch + 1}, after batch {done} of {len(loader)}'
-        self._report_place(place, position, is_same)
+        where = f'epoch {runner.epoch + 1}, after batch {done} of {len(loader)}'
+        self._report_position(where, position, is_same)
         # The loop numbers its batches from 0, and hooks go by that.
         run_iter = functools.partial(_shifted, runner.train_loop.run_iter, done)
         self._index_shift.enter_context(replaced(runner.train_loop, 'run_iter', run_iter))

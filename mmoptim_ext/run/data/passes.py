@@ -34,7 +34,7 @@ class Pass:
         batches: Batches that the loop has been given.
         samples: Samples in them, and in those that a run with another batch size had.
         offset: How many of those samples the other run had.
-        drawn: Batches of indices taken from the sampler. Workers fetch ahead, so this is more.
+        drawn: Batches of indices taken from the sampler. Workers prefetch, so this is more.
         digest: A checksum of those indices, or None if the saved run kept none.
         ahead: The drawn batches of indices that the loop has not been given.
         is_drained: The sampler has come to its end.
@@ -87,7 +87,7 @@ class Indices:
     """The batches of indices that torch reads in one pass. Each is noted in the pass.
 
     Attributes:
-        is_held: Seem to be empty, so that workers fetch nothing while the place is being found.
+        is_held: Yield no indices while seeking, to stop prefetching.
         again: Batches that were drawn before, and go out first.
     """
 
@@ -119,7 +119,7 @@ class Indices:
 
 
 class Passes:
-    """Sits in a loader until `detach`, and notes each pass that is opened.
+    """Intercepts a data loader until `detach`, and records each pass that is opened.
 
     Attributes:
         is_plain: The loader has no `__iter__` of its own, so we can see its indices and workers.
@@ -202,7 +202,7 @@ class Passes:
     def follow(self, batches: Iterator, now: Pass) -> Iterator:
         """Return the batches of torch's iterator, and note each in the pass.
 
-        This is no generator, since a loop may go on after a batch that could not be loaded.
+        This is no generator, since a loop may continue after a batch that could not be loaded.
         """
         return map(partial(self._next, batches), itertools.repeat(now))
 

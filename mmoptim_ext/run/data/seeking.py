@@ -35,7 +35,7 @@ def seek(passes: Passes, saved: Pass, states: list[declared.Snapshot]) -> bool:
     data.drop_workers(passes.loader)
     batches = passes.open(now, is_held=True)
     indices, is_same = passes.indices, True
-    if passes.is_stream:  # its data set knows the place, and its indices mean nothing
+    if passes.is_stream:  # its data set knows the position, and its indices mean nothing
         now.digest = None
         if saved.ended and not passes.loader.num_workers:
             batches = iter(())
@@ -43,7 +43,7 @@ def seek(passes: Passes, saved: Pass, states: list[declared.Snapshot]) -> bool:
         if now.offset:
             indices.source = _past_samples(passes.loader, indices.source, now.offset)
         indices.again = _draw_again(indices, saved)
-        is_same = now.digest == saved.digest or _go_on_as_declared(passes, saved, states)
+        is_same = now.digest == saved.digest or _resume_as_declared(passes, saved, states)
     # A hook may have told a sampler something that takes effect only in the next pass.
     present = [declared.snapshot(sampler) for sampler in passes.samplers()]
     if pickle.dumps(present) != pickle.dumps(states):
@@ -72,13 +72,13 @@ def _draw_again(indices: Indices, saved: Pass) -> list:
     return list(latest)
 
 
-def _go_on_as_declared(passes: Passes, saved: Pass, states: list[declared.Snapshot]) -> bool:
-    """Samplers that declare their state may go on from it, as they do under torchdata."""
+def _resume_as_declared(passes: Passes, saved: Pass, states: list[declared.Snapshot]) -> bool:
+    """Samplers that declare their state may resume from it, as they do under torchdata."""
     is_stock = type(passes.loader.batch_sampler) in (BatchSampler, type(None))
     needed = states[:1] if is_stock else states
     if not needed or not all('state' in state for state in needed):
         return False
-    if not saved.is_drained and not _knows_its_place(passes, states, saved.drawn):
+    if not saved.is_drained and not _knows_its_position(passes, states, saved.drawn):
         return False
     _restore_samplers(passes, states)
     indices, now = passes.indices, passes.indices.now
@@ -88,7 +88,7 @@ def _go_on_as_declared(passes: Passes, saved: Pass, states: list[declared.Snapsh
     return True
 
 
-def _knows_its_place(passes: Passes, states: list[declared.Snapshot], drawn: int) -> bool:
+def _knows_its_position(passes: Passes, states: list[declared.Snapshot], drawn: int) -> bool:
     """From its state, a sampler must give just the rest of the pass, or have no end."""
     try:
         length = len(passes)
@@ -114,7 +114,7 @@ def _past_samples(loader: DataLoader, batches: Iterator, count: int) -> Iterator
 
 
 def batches_before(loader: DataLoader, samples: int) -> int:
-    """Return how many batches of a pass count as done, if it goes on after this many samples."""
+    """Return how many batches of a pass count as done, if it resumes after this many samples."""
     sampler: Any = loader.batch_sampler
     if type(sampler) is not BatchSampler or not hasattr(sampler.sampler, '__len__'):
         return min(samples // (loader.batch_size or batch_size(loader) or 1), len(loader))
