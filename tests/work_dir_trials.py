@@ -149,10 +149,12 @@ class User:
         ending = rng.choice(['SIGTERM', 'SIGKILL', 'SIGKILL in a file operation', 'the end'])
         line = [*save.line, save] if save else []
         witness = Witness(self, line, rng.randint(1, 14) if 'file' in ending else 10**9)
-        first = save.iteration * save.config[1] // self.batch if save else 0
+        first = save.iteration if save else 0
+        if save and (self.by_epoch or save.config[2] == self.length):  # it counts anew
+            first = first * save.config[1] // self.batch
         at = first + rng.choice([1, 1, 2, 4, 7, 12])
         events = dict(SIGTERM=[stop_after(at)], SIGKILL=[Kills(at - 1)]).get(ending, [])
-        is_finished = save and save.iteration * save.config[1] >= 4 * self.length
+        is_finished = first * self.batch >= 4 * self.length
         self.story[-1] += f' {how} from {save and save.iteration}, {ending} at {at}'
         names = 'replace', 'rename', 'remove', 'unlink'
         with mock.patch.multiple(os, **{n: witness.watch(getattr(os, n)) for n in names}):

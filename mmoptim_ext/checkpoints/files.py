@@ -8,9 +8,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from mmengine.fileio import HardDiskBackend, LocalBackend
-from mmengine.hooks import CheckpointHook
-
 #: The name of a checkpoint that a signal or the timer has asked for.
 EXTRA_TEMPLATE = 'resume_iter_{}.pth'
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -49,12 +46,6 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def is_local(hook: CheckpointHook) -> bool:
-    backend = getattr(hook, 'file_backend', LocalBackend())  # it has none until `before_train`
-    backend = getattr(backend, 'backend', backend)
-    return isinstance(getattr(backend, 'client', backend), LocalBackend | HardDiskBackend)
 
 
 def fits(name: str, template: str) -> bool:

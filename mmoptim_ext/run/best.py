@@ -8,9 +8,10 @@ from pathlib import Path
 from mmengine.dist import is_main_process
 from mmengine.hooks import CheckpointHook
 
-from ..checkpoints.files import is_local, write_atomically
+from ..checkpoints.files import write_atomically
 from ..checkpoints.folder import Header
 from ..checkpoints.foresight import checkpoint_hooks
+from ..checkpoints.stores import is_local
 from . import ranks
 from .part import RunPart
 from .work_dir import WorkDir

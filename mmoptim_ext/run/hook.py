@@ -167,7 +167,8 @@ class SafeResumeHook(Hook):
         del runner.train_loop.run
         launch = self.resume_launch
         patches.remove(launch)
-        run = Run(runner, self.parts(runner), launch.finish(runner))
+        resume = launch.finish(runner)  # it settles the start, which the parts are given
+        run = Run(runner, self.parts(runner), resume)
         launch.handover = Handover()  # or the global patches would keep the runner alive
         with launch.shielding(), run.attached():
             return run_loop()

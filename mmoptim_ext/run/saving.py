@@ -17,7 +17,8 @@ from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner, save_checkpoint
 from torch.nn.parameter import is_lazy
 
-from ..checkpoints.files import EXTRA_TEMPLATE, RuinedWeights, fits, is_local, write_atomically
+from ..checkpoints import stores
+from ..checkpoints.files import EXTRA_TEMPLATE, RuinedWeights, fits, write_atomically
 from ..checkpoints.foresight import SAVING_EVENTS, checkpoint_hooks, may_save
 from ..compat.fsdp import local_share
 from ..compat.runners import replaced, replaced_function, saves_on_all_ranks
@@ -71,7 +72,10 @@ class Saving(RunPart):
         self._latest_iteration = runner.iter if resume else None
         self._removals: list[tuple[int, str]] = []  # with the index of the hook that asked
         self._backends = [LocalBackend()]  # the hooks get theirs in `before_train`
-        self._nonfinite_at_start, self._is_prepared = _nonfinite(runner), False
+        # A few tensors may hold inf on purpose. If most do, the run has loaded ruined weights.
+        finite = [math.isfinite(norm) for norm in magnitudes(runner)]
+        self._nonfinite_at_start = _nonfinite(runner) if 2 * sum(finite) >= len(finite) else 0
+        self._is_prepared = False
         save = functools.partial(self._save, runner.save_checkpoint)
         stack.enter_context(replaced(runner, 'save_checkpoint', save))
         self._is_on_all_ranks = runner.world_size == 1 or saves_on_all_ranks(runner)
@@ -90,11 +94,6 @@ class Saving(RunPart):
             if is_main_process():
                 for partial in Path(hook.out_dir, hook.filename_tmpl).parent.glob('.*.partial'):
                     partial.unlink(missing_ok=True)
-        # A kill may have come between the checkpoint and the deletions that waited for it.
-        removals = self.run.resume.record.get('removals', ()) if self.run.resume else ()
-        for index, name in removals:
-            for hook in self.hooks[index : index + 1]:
-                self._defer(index, hook.file_backend.join_path(hook.out_dir, name))
 
     def _defer(self, index: int, path: str) -> None:
         if is_main_process() and self.work_dir.owns(path):
@@ -153,8 +152,7 @@ class Saving(RunPart):
         last = f' The last sound checkpoint is {self.latest}.' if self.latest else ''
         raise RuinedWeights(
             f'After iteration {self.run.progress.iteration}, some weights or buffers are not '
-            f"finite.{note}{last} Lower the lr, or find the bad sample. This package's "
-            'constructors skip an update that is not finite.'
+            f'finite.{note}{last} Lower the lr, or look for a bad sample.'
         )
 
     def after_train(self) -> None:
@@ -162,23 +160,19 @@ class Saving(RunPart):
             self._stop('', together=True)
 
     def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
-        record['removals'] = [
-            (index, os.path.relpath(path, self.hooks[index].out_dir))
-            for index, path in self._removals
-        ]
+        # If a kill comes before the deletions, the next start moves those files aside.
+        self.work_dir.stamp(record, deleted=[path for _, path in self._removals])
 
     def _write(self, checkpoint: dict, filename: str, **options: Any) -> None:
         """Take the place of MMEngine's function, which builds the whole file in memory first."""
-        if '://' in filename or not all(map(is_local, self.hooks)):
+        if '://' in filename or not all(map(stores.is_local, self.hooks)):
             save_checkpoint(checkpoint, filename, **options)  # an object store's put is atomic
         else:
             write_atomically(Path(filename), functools.partial(torch.save, checkpoint))
 
     def _note_latest(self, path: str, with_optimizer: bool, is_regular: bool) -> None:
         work_dir = self.work_dir
-        work_dir.is_slip &= not is_regular
-        if is_main_process() and not work_dir.is_slip:  # before the pointer's old file is deleted
-            work_dir.folder.point_to(path)
+        work_dir.advance(path, is_regular)  # before the file that `--resume` took is deleted
         if with_optimizer:
             self.latest, self.latest_time = path, time.monotonic()
             self._latest_iteration = self.run.progress.iteration
@@ -188,9 +182,8 @@ class Saving(RunPart):
     def _remove_all_but(self, new: str) -> None:
         removals, self._removals, name_of = self._removals, [], self.work_dir.folder.name
         for index, old in removals:
-            backend = self._backends[index]
-            if name_of(old) != name_of(new) and backend.exists(old):
-                (backend.rmtree if backend.isdir(old) else backend.remove)(old)
+            if name_of(old) != name_of(new):
+                stores.remove(self._backends[index], old)
                 self.work_dir.past.pop(name_of(old), None)
 
     def save_extra(self) -> None:

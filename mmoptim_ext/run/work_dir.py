@@ -11,8 +11,9 @@ from typing import Any
 from mmengine.dist import is_main_process
 from mmengine.hooks import CheckpointHook
 
+from ..checkpoints import stores
 from ..checkpoints.claim import claim
-from ..checkpoints.files import EXTRA_TEMPLATE, fits, in_units, is_local, size_of
+from ..checkpoints.files import in_units, size_of
 from ..checkpoints.folder import Folder, Header
 from ..checkpoints.foresight import checkpoint_hooks
 from ..checkpoints.unpickling import peek
@@ -30,6 +31,7 @@ class WorkDir(RunPart):
 
     Attributes:
         past: The stamps of this run's files, by name. It replaces or deletes no others.
+        aside: The `earlier/N` of this start.
         leaving: Where each file goes that is not this run's past. The newest is the last.
         returning: The same for its past, if it resumes a file in `earlier/N/`.
         resumes: The file that `--resume` takes until this run has saved one.
@@ -45,6 +47,7 @@ class WorkDir(RunPart):
         self.returning: dict[Path, Path] = {}
         self.resumes, self.is_slip = start.path, False
         self.tip: str | None = None  # what `--resume` took before this start
+        self.shared: str | None = None  # the stamp of the file at which a rollback has forked
 
     def attach(self, stack: ExitStack) -> None:
         self.hooks, hub = checkpoint_hooks(self.runner), self.runner.message_hub
@@ -68,6 +71,7 @@ class WorkDir(RunPart):
     def _plan(self) -> None:
         folder, path, resume = self.folder, self.start.path, self.run.resume
         start, tip = Header.read(Path(path)) if path else None, folder.plain_tip()
+        self.aside = self._free_place()
         if start and tip and start.stamp == tip.stamp and not (resume and resume.is_refitted):
             past = tip.identity['past'] | {folder.name(tip.path): tip.stamp}
             self.past = {name: past[name] for name in past if os.path.exists(folder.path(name))}
@@ -83,7 +87,7 @@ class WorkDir(RunPart):
         self._identify(saved, is_own)
 
     def _divide_files(self, start: Header | None) -> None:
-        folder, history, aside = self.folder, self.folder.history(), self._free_place()
+        folder, history = self.folder, self.folder.history()
         if history:
             folder.require_own(history[-1])
         known = {header.path: header for header in history}
@@ -94,10 +98,11 @@ class WorkDir(RunPart):
             if start and header and counts and self._stays(header, start, is_beside):
                 self.past[folder.name(path)] = header.stamp
             elif header or not peek(str(path)):  # exported weights are left alone
-                self.leaving[path] = self._rerooted(path, aside)
+                self.leaving[path] = self._rerooted(path, self.aside)
         with suppress(ConfigError):  # all are damaged
             self.tip = folder.newest(tell=lambda message: None)
         if start:
+            self.shared = start.stamp if self.leaving else None
             self._find_past_in_earlier(start)
         elif self.tip and not self.start.path and self._is_unchanged(Path(self.tip)):
             self.resumes, self.is_slip = self.tip, True
@@ -168,33 +173,24 @@ class WorkDir(RunPart):
     def before_train(self) -> None:
         with ranks.stopping_together():
             if is_main_process():
-                for hook in (hook for hook in self.hooks if not is_local(hook)):
+                for hook in (hook for hook in self.hooks if not stores.is_local(hook)):
                     self._check_store(hook)
                 self._take_over()
         self.resumes, self.is_slip = ranks.from_main((self.resumes, self.is_slip))
 
     def _check_store(self, hook: CheckpointHook) -> None:
         """A remote store cannot move files, so a run must follow all that it holds."""
-        backend, place, resume = hook.file_backend, hook.out_dir, self.run.resume
+        resume = self.run.resume
         saved = resume.record.get('identity', {}).get('past', ()) if resume else ()
         is_renumbered = resume and resume.is_refitted and not hook.by_epoch
-        templates = '*' + EXTRA_TEMPLATE, '*' + hook.filename_tmpl
-        names = backend.isdir(place) and backend.list_dir_or_file(place, False, recursive=True)
-        for name in (n for n in names or () if any(fits(n, template) for template in templates)):
-            path = backend.join_path(place, name)
+        for path in stores.checkpoints(hook, self.folder.pointer()):
             if is_renumbered or not (self.start.is_newest or path in (self.start.path, *saved)):
                 raise ConfigError(
                     f'This run could overwrite {path}, and that store cannot move files aside. '
                     'Choose another out_dir, or resume its newest file with the same batch size.'
                 )
             self.past[path] = ''
-        try:
-            backend.put(b'', probe := backend.join_path(place, '.probe'))
-            backend.remove(probe)
-        except Exception as error:  # each store has errors of its own
-            raise ConfigError(
-                f'Cannot write in {place}: {error}. Choose another out_dir.'
-            ) from None
+        stores.require_writable(hook)
 
     def _take_over(self) -> None:
         """After a kill at any point, `--resume` takes the old newest file or this run's start."""
@@ -220,15 +216,30 @@ class WorkDir(RunPart):
         """Move aside what a save would overwrite, unless it is this run's to replace."""
         if not (is_main_process() and os.path.exists(path) and self.folder.within(path)):
             return
-        header = Header.read(Path(path)) if is_numbered else None
-        if not self.owns(path) or (header and header.meta['iter'] != self.run.progress.iteration):
-            self.leaving.pop(Path(path), None)  # a hook may save before the run has taken over
-            self._set_aside({Path(path): self._rerooted(Path(path), self._free_place())})
+        file, header = Path(path), Header.read(Path(path)) if is_numbered else None
+        is_older = header and header.meta['iter'] != self.run.progress.iteration
+        is_shared = header and header.stamp == self.shared  # `save_best` may save it again
+        if is_older or is_shared or not self.owns(path):
+            target = self._rerooted(file, self.aside)
+            if target.exists():
+                target = self._rerooted(file, self._free_place())
+            if self.folder.pointer() == os.path.abspath(path):  # the save may be cut short
+                self.folder.point_to(target)
+            self.leaving.pop(file, None)  # a hook may save before the run has taken over
+            self._set_aside({file: target})
 
-    def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+    def stamp(self, record: dict[str, Any], deleted: list[str]) -> None:
         if self.identity:  # only rank 0 has one
             self.identity.update(serial=self.identity['serial'] + 1, stamp=uuid.uuid4().hex[:12])
-            record['identity'] = self.identity | dict(past=dict(self.past))
+            gone = {*map(self.folder.name, deleted)}
+            past = {name: stamp for name, stamp in self.past.items() if name not in gone}
+            record['identity'] = self.identity | dict(past=past)
+
+    def advance(self, path: str, is_regular: bool) -> None:
+        """Have `--resume` take this new checkpoint, unless the start may still be a slip."""
+        self.is_slip &= not is_regular
+        if is_main_process() and not self.is_slip:
+            self.folder.point_to(path)
 
     def add(self, path: str, stamp: str | None = None) -> None:
         """Count a file as this run's. By default it has the stamp of the latest save."""

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import tarfile
 
 import pytest
 import released_runs
 import released_runs_0_2
+import work_dirs_0_3
 from processes import ROOT
 
 import mmoptim_ext
@@ -65,3 +67,13 @@ def test_a_checkpoint_of_0_2_resumes_on_two_ranks(tmp_path):
     ranks = released_runs_0_2.on_two_ranks('resume', tmp_path)
     for found, recorded in zip(ranks, RECORD_0_2['ranks'], strict=True):
         assert_as_recorded(found, recorded)
+
+
+@pytest.mark.parametrize('name', [case.__name__ for case in work_dirs_0_3.CASES])
+def test_a_work_dir_of_0_3_resumes_as_it_did_and_loses_nothing(tmp_path, name):
+    with tarfile.open(work_dirs_0_3.ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter='data')
+    folder, recorded = tmp_path / name, json.loads((tmp_path / 'record.json').read_text())[name]
+    regular = {path.read_bytes() for path in folder.glob('iter_*.pth')}
+    assert_as_recorded(work_dirs_0_3.resumed(folder), recorded)
+    assert regular <= {path.read_bytes() for path in folder.rglob('*.pth')}

@@ -13,7 +13,15 @@ from mmengine.fileio import LocalBackend, register_backend
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from processes import ROOT, Job, run_ranks
-from toy_runs import VALIDATION, assert_same_weights, by_iteration, log_of, train, write_config
+from toy_runs import (
+    VALIDATION,
+    ToyNet,
+    assert_same_weights,
+    by_iteration,
+    log_of,
+    train,
+    write_config,
+)
 
 from mmoptim_ext import ConfigError, load_checkpoint
 from mmoptim_ext.checkpoints.folder import Folder
@@ -113,6 +121,14 @@ def test_weights_that_are_not_finite_stop_the_run_with_an_error(tmp_path, capsys
     assert 'are not finite' in capsys.readouterr().err
     assert names(tmp_path / 'run') == kept
     assert Folder(tmp_path / 'run').pointer() == (str(tmp_path / 'run' / kept[0]) if kept else '')
+
+
+def test_a_run_that_loads_ruined_weights_stops_too(tmp_path):
+    state = {name: value * math.nan for name, value in ToyNet().state_dict().items()}
+    torch.save(state, tmp_path / 'nan.pth')
+    plain = dict(optimizer=dict(type='SGD', lr=0.01))
+    with pytest.raises(FloatingPointError):
+        train(tmp_path, load_from=str(tmp_path / 'nan.pth'), optim_wrapper=plain)
 
 
 class RuinsStatistics(Hook):

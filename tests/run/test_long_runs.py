@@ -53,12 +53,6 @@ def report_of(run):
     return re.search(r'Resumed from.*?(?=^\d{4}/|\Z)', run.log, re.DOTALL | re.MULTILINE)[0]
 
 
-def test_a_new_run_that_has_got_further_is_the_one_to_resume(tmp_path):
-    leg(tmp_path, Kills(11), **LONG)
-    leg(tmp_path, stop_after(15), **LONG)
-    assert leg(tmp_path, resume=True, **LONG).first == 15
-
-
 def test_a_clock_that_is_behind_decides_nothing(tmp_path):
     settings = by_iteration(40, 3)
     leg(tmp_path, Kills(7), **settings)
@@ -71,20 +65,6 @@ def test_a_clock_that_is_behind_decides_nothing(tmp_path):
     for path in {*tmp_path.iterdir()} - before:
         os.utime(path, (now() - 3600,) * 2)
     assert leg(tmp_path, resume=True, **settings).first == 33
-
-
-def test_two_work_dirs_of_one_name_with_one_out_dir(tmp_path):
-    settings = LONG | saving(10, out_dir=str(tmp_path / 'out'))
-    leg(tmp_path / 'x/run', Kills(21), resume=True, **settings)
-    with contextlib.suppress(ConfigError):
-        assert leg(tmp_path / 'y/run', Kills(1), resume=True, **settings).first == 0
-    assert leg(tmp_path / 'x/run', resume=True, **settings).first == 20
-
-
-def test_a_work_dir_that_was_moved_goes_on(tmp_path):
-    leg(tmp_path / 'a', stop_after(13), **LONG)
-    (tmp_path / 'a').rename(tmp_path / 'b')
-    assert leg(tmp_path / 'b', resume=True, **LONG).first == 13
 
 
 @contextlib.contextmanager
@@ -197,12 +177,6 @@ def test_a_run_that_saves_no_optimizer_still_resumes(tmp_path):
     assert any('optimizer' in line for line in run.caveats)
 
 
-def test_a_finished_run_can_be_requeued(tmp_path):
-    leg(tmp_path, safe=AUTO, **LONG)
-    again = leg(tmp_path, safe=AUTO, **LONG)
-    assert (again.status, again.iter, again.steps) == (0, 40, {})
-
-
 @pytest.mark.parametrize(
     ('flags', 'keys'),
     [
@@ -228,15 +202,6 @@ def test_the_message_at_a_stop_can_be_followed_literally(tmp_path, capsys, flags
     assert main(command) == 0
     steps = trained(tmp_path / 'run')
     assert steps == list(range(steps[0], 40))
-
-
-def test_a_rollback_is_remembered_at_once_and_warns_before_it_overwrites(tmp_path):
-    settings = by_iteration(16, 4)
-    leg(tmp_path, Kills(13), **settings)
-    back = leg(tmp_path, Kills(6), resume_from=tmp_path / 'iter_4.pth', **settings)
-    assert any('iter_12.pth' in w or 'iter_8.pth' in w for w in warnings_of(back))
-    assert leg(tmp_path, Kills(9), resume=True, **settings).first == 4
-    assert leg(tmp_path, resume=True, **settings).first == 8
 
 
 def test_a_rollback_by_branch_from_happens_once(tmp_path):

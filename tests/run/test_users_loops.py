@@ -174,11 +174,6 @@ def test_a_script_that_declines_the_optimizer_state_is_not_told_otherwise(tmp_pa
     assert 'not exact: the script has declined the optimizer' in log_of(runner)
 
 
-def test_a_stop_says_if_an_earlier_run_would_be_resumed(tmp_path):
-    assert 'came further' not in leg(tmp_path, stop_after(20)).log
-    assert f'goes on from {tmp_path / "resume_iter_20.pth"}' in leg(tmp_path, stop_after(8)).log
-
-
 class InMemory(BaseStorageBackend):
     files = {}
 

@@ -1,0 +1,47 @@
+"""CheckpointHook's file back ends. Beside `put` and `get`, a store may offer little."""
+
+from contextlib import suppress
+from typing import Any
+
+from mmengine.fileio import HardDiskBackend, LocalBackend
+from mmengine.hooks import CheckpointHook
+
+from ..checks import ConfigError
+from .files import EXTRA_TEMPLATE, fits
+
+_NOT_OFFERED = AttributeError, NotImplementedError
+
+
+def is_local(hook: CheckpointHook) -> bool:
+    backend = getattr(hook, 'file_backend', LocalBackend())  # it has none until `before_train`
+    backend = getattr(backend, 'backend', backend)
+    return isinstance(getattr(backend, 'client', backend), LocalBackend | HardDiskBackend)
+
+
+def checkpoints(hook: CheckpointHook, pointer: str) -> list[str]:
+    """Return those in the hook's folder. If it cannot be listed, only the pointer tells of one."""
+    backend, place, templates = (
+        hook.file_backend,
+        hook.out_dir,
+        (EXTRA_TEMPLATE, hook.filename_tmpl),
+    )
+    with suppress(*_NOT_OFFERED):
+        names = backend.isdir(place) and backend.list_dir_or_file(place, False, recursive=True)
+        ours = (name for name in names or () if any(fits(name, f'*{t}') for t in templates))
+        return [backend.join_path(place, name) for name in ours]
+    return [pointer] if pointer.startswith(f'{place}/') and backend.exists(pointer) else []
+
+
+def require_writable(hook: CheckpointHook) -> None:
+    backend, place = hook.file_backend, hook.out_dir
+    try:
+        backend.put(b'mmoptim_ext', probe := backend.join_path(place, '.probe'))
+    except Exception as error:  # each store has errors of its own
+        raise ConfigError(f'Cannot write in {place}: {error}. Choose another out_dir.') from None
+    remove(backend, probe)
+
+
+def remove(backend: Any, path: str) -> None:
+    with suppress(*_NOT_OFFERED):
+        if backend.exists(path):
+            (backend.rmtree if backend.isdir(path) else backend.remove)(path)
