@@ -95,7 +95,9 @@ def _unread(cfg: Config) -> Iterator[tuple[str, str]]:
     """Yield each top-level key that has no effect, with a message."""
     data = cfg.to_dict()
     for key, use in SPELLINGS.items():
-        if data.get(key) and not _is_variable(key, cfg.text, data):
+        # As in `optimizer_config = dict(grad_clip=None)`, a key may ask for nothing.
+        asks = any(v for _, v in walk_nested(data.get(key)) if not isinstance(v, Mapping))
+        if asks and not _is_variable(key, cfg.text, data):
             yield key, f'MMEngine does not read the top-level key {key!r}. Use {use}.'
 
 

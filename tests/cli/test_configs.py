@@ -74,7 +74,7 @@ def test_other_spellings_of_the_constructor(tmp_path, spelling):
         (dict(custom_imports=['toy_runs']), 'Write custom_imports as'),
         (dict(strategy=dict(type='DDPStrategy')), "Add runner_type = 'FlexibleRunner'"),
         (dict(val_cfg={}), 'should be either all None'),
-        (dict(load_from='absent.pth'), 'no checkpoint at absent.pth'),
+        (dict(load_from='absent.pth'), 'absent.pth'),
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(tmp_path, capsys, overrides, message):

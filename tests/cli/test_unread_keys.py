@@ -28,6 +28,7 @@ train_cfg = dict(by_epoch=True, max_epochs=max_epochs + 1)
         ('resume_from = None\nown = dict(optimizer=1)', None),
         ('seed = 3\nrandomness = dict(seed=seed + 1)', None),
         ('optimizer = dict(lr=1)  # a new optimizer', 'optim_wrapper.optimizer'),
+        ('optimizer_config = dict(grad_clip=None)', None),
         ('max_epochs = 8', 'train_cfg.max_epochs'),
         ("resume_from = 'a.pth'", '--resume PATH'),
         ('auto_resume = True', 'resume=True'),

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from ...checks import printable, unknown
 from ...grouping.plan import Entry
 from ...grouping.summary import counted
+from ...grouping.tensors import ancestors, layer_of
 from .explanation import Explanation, Member, lr_of
 from .fold import shared_prefix
-from .layers import by_layer
 from .schedule import Curves
 from .timing import ASSUMED_NOTE
 
@@ -100,8 +101,37 @@ def _short(label: str) -> str:
     return _literal(label if len(label) <= 24 else f'…{label[-23:]}')
 
 
+def _rates(entries: Sequence[Entry]) -> dict[str, set[float | None]]:
+    """Return the rates found under each module. None stands for frozen."""
+    found = defaultdict(set)
+    for entry in entries:
+        for path in ancestors(entry.name):
+            found[path].add(None if entry.frozen else lr_of(entry))
+    return found
+
+
+def _by_layer(entries: Sequence[Entry], room: int) -> dict[str, list[Entry]]:
+    """Sort the tensors into layers. A stage is one layer, unless its blocks differ in their lr.
+
+    If there is no `room` for that many, each outermost module with a single lr is one layer.
+    """
+    rates = _rates(entries)
+    paths = [(layer_of(e.name, whole_stages=True), layer_of(e.name)) for e in entries]
+    block_rates = defaultdict(set)  # by stage
+    for stage, block in paths:
+        if block != stage:
+            block_rates[stage].add(frozenset(rates[block]))
+    labels = [block if len(block_rates[stage]) > 1 else stage for stage, block in paths]
+    if len(set(labels)) > room:
+        labels = [next((a for a in ancestors(x) if len(rates[a]) == 1), x) for x in labels]
+    layers = defaultdict(list)
+    for label, entry in zip(labels, entries):
+        layers[label].append(entry)
+    return dict(layers)
+
+
 def _over_layers(axes: Axes, member: Member, colours: dict[float, Any]) -> None:
-    layers = list(by_layer(member.plan.entries, _MOST_TICKS).items())
+    layers = list(_by_layer(member.plan.entries, _MOST_TICKS).items())
     points = {(x, lr_of(e)) for x, (_, es) in enumerate(layers) for e in es if not e.frozen}
     rates = [lr for _, lr in points]
     size = 26 if len(layers) < 40 else 12

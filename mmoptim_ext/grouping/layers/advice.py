@@ -17,8 +17,8 @@ def advise(search: Search, root: str, rate: float, error: ConfigError | None = N
         return _advise_towers(error.lists, rate)
     with contextlib.suppress(ConfigError):
         tower = search.tower(search.backbone(root) or root)
-        places = Structure(tower.module, tower.shapes, tower.idle).places
-        if any(place.kind != 'top' for name, place in places.items() if name not in tower.idle):
+        positions = Structure(tower.module, tower.shapes, tower.idle).positions
+        if any(p.kind != 'top' for name, p in positions.items() if name not in tower.idle):
             return "Use layer_map='blocks' instead, which reads them from the structure."
     return 'Give each layer a rule with an lr_mult, or write a LayerMap.'
 
@@ -46,8 +46,8 @@ def stem_of(search: Search, root: str) -> list[TensorInfo]:
     for path in (root, parent_of(root)):
         tower = search.tower(path)
         with contextlib.suppress(ConfigError):
-            places = Structure(tower.module, tower.shapes, tower.idle).places
-            if stem := [name for name, place in places.items() if place.kind == 'stem']:
+            positions = Structure(tower.module, tower.shapes, tower.idle).positions
+            if stem := [name for name, position in positions.items() if position.kind == 'stem']:
                 is_named = any(words(name) & STEM_WORDS for name in stem)
                 return [search.context.by_name[join(path, name)] for name in stem if is_named]
     return []

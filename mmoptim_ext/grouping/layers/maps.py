@@ -8,7 +8,7 @@ from torch import nn
 
 from ...checks import ConfigError, count
 from ...registry import LAYER_MAPS
-from .structure import Place, Structure
+from .structure import Position, Structure
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class LayerMap:
 
 
 def _from_ids(
-    structure: Structure, layers: int, layer_id: Callable[[Place], int]
+    structure: Structure, layers: int, layer_id: Callable[[Position], int]
 ) -> dict[str, int]:
     """Return exponents, where the stem is layer 0, and `layer_id` numbers the blocks from 1."""
     ends = {'stem': 0, 'top': layers + 1}
     return {
-        name: layers + 1 - (ends[place.kind] if place.kind in ends else layer_id(place))
-        for name, place in structure.places.items()
+        name: layers + 1 - (ends[position.kind] if position.kind in ends else layer_id(position))
+        for name, position in structure.positions.items()
     }
 
 
@@ -125,8 +125,8 @@ class ResNetMap(LayerMap):
         start3 = 2 + math.ceil(second / size2)  # the first layer of the third stage
         layers = start3 + math.ceil(third / size3)
 
-        def layer_id(place: Place) -> int:
-            return (1, 2 + place.block // size2, start3 + place.block // size3, layers)[place.stage]
+        def layer_id(p: Position) -> int:
+            return (1, 2 + p.block // size2, start3 + p.block // size3, layers)[p.stage]
 
         return _from_ids(structure, layers, layer_id)
 

@@ -22,7 +22,7 @@ _BARE_NORM_NAMES = {'norm', 'ln', 'layernorm', 'layer_norm'}
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
     """Where a tensor sits. One that lies `between` blocks has the numbers of the next block."""
 
     kind: Literal['stem', 'block', 'between', 'top']
@@ -63,7 +63,7 @@ class Structure:
 
     Attributes:
         depths: The number of blocks in each stage.
-        places: The place of each tensor, by name.
+        positions: The position of each tensor, by name.
         doubts: Guesses that the user should hear about.
     """
 
@@ -85,16 +85,16 @@ class Structure:
         self.doubts: list[str] = []
         self._measure(root)
         self._visit(root, in_stage=False)
-        self.places = {name: self._place(name) for name in shapes}
+        self.positions = {name: self._position(name) for name in shapes}
 
-    def _place(self, name: str) -> Place:
+    def _position(self, name: str) -> Position:
         index, inside = self.found[name]
         if index == len(self.index):
-            return Place('top')
+            return Position('top')
         if index == 0 and not inside:
-            return Place('stem')
+            return Position('stem')
         stage = bisect.bisect_right(self.starts, index) - 1
-        return Place('block' if inside else 'between', stage, index - self.starts[stage])
+        return Position('block' if inside else 'between', stage, index - self.starts[stage])
 
     def _measure(self, node: Node) -> None:
         """Fill `span` for this node and all below it."""
