@@ -11,13 +11,8 @@ from torch import nn
 from ..checks import ConfigError, some
 from ..compat.modules import COMPILED, TRANSPARENT, count_writes, registered_children
 from ..grouping.tensors import TensorInfo, hidden_shape, list_tensors, unwrap
+from .version import read_run
 from .weights import left_out_of, renamed
-
-
-def bare(model: nn.Module) -> nn.Module:
-    """Return the model that a file's names start from."""
-    model = unwrap(model)
-    return unwrap(model.module) if isinstance(model, BaseTTAModel) else model
 
 
 def _loading_key(model: Any, key: str) -> str:
@@ -45,9 +40,10 @@ def _loading_key(model: Any, key: str) -> str:
 def keys_by_tensor(model: nn.Module, keys: Iterable[str]) -> dict[TensorInfo, str | None]:
     """Return for each parameter one of `keys` that names it, or None."""
     found = {_loading_key(model, key.removeprefix('module.')): key for key in keys}
+    tested = unwrap(model)
     return {
         tensor: next(filter(None, (found.get(_loading_key(model, n)) for n in tensor.names)), None)
-        for tensor in list_tensors(bare(model))
+        for tensor in list_tensors(tested.module if isinstance(tested, BaseTTAModel) else model)
     }
 
 
@@ -72,10 +68,18 @@ class Fit:
             if key is None or getattr(weights[key], 'shape', None) != tensor.shape
         }
         self.name, self.count, self.left_out = name, len(keys), left_out_of(checkpoint)
+        self.kinds = read_run(checkpoint).get('tensors', {})
         self.contents = some(map(str, weights or checkpoint))
 
-    def trained(self, tensors: Iterable[TensorInfo]) -> list[str]:
-        return [t.name for t in tensors if t.param.requires_grad and t.name not in self.left_out]
+    def required(self, tensors: Iterable[TensorInfo]) -> list[str]:
+        """A file may lack a frozen tensor, unless we know that its run did not leave that out."""
+        return [
+            tensor.name
+            for tensor in tensors
+            if tensor.name not in self.left_out
+            if tensor.param.requires_grad
+            or tensor.name not in self.kinds.get('unsaved', tensor.names)
+        ]
 
     def check(self, *, complete: bool) -> None:
         """A model or a hook may rename or resize tensors as it loads, so go by what was written."""
@@ -85,8 +89,9 @@ class Fit:
                 f'No tensor of {self.name} fits the model. The file has {self.contents}, and the '
                 f'model has {some(tensor.name for tensor in missing)}.'
             )
-        if complete and (trained := self.trained(missing)):
+        if complete and (required := self.required(missing)):
             raise ConfigError(
-                f'{self.name} has no weights of the right shape for {some(trained, 10)}. If they '
-                'do not train, freeze them. To train a changed model, give the file as load_from.'
+                f'{self.name} has no weights of the right shape for {some(required, 10)}. To train '
+                "a changed model, give the file as load_from. A tensor that the model's state_dict "
+                'leaves out must be frozen.'
             )

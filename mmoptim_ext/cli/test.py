@@ -8,13 +8,15 @@ from mmengine.config import Config
 from mmengine.evaluator import DumpResults
 from mmengine.hooks import EMAHook, Hook
 from mmengine.registry import HOOKS, DefaultScope
+from mmengine.runner import Runner
 
-from ..checkpoints.fitting import Fit, bare
+from ..checkpoints.fitting import Fit
 from ..checkpoints.version import read_run
 from ..checkpoints.weights import read_checkpoint, weights_of
 from ..checks import ConfigError
 from ..compat.modules import versions_of, with_versions
 from ..ema.checkpoint import choose_weights
+from ..grouping.tensors import unwrap
 from ..registry import lookup
 from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config
 
@@ -44,15 +46,15 @@ class _Weights(Hook):
     def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         choose_weights(checkpoint, self.args.weights, self.args.checkpoint)
         fit = self.fit = Fit(runner.model, checkpoint, self.args.checkpoint)
-        trained = fit.trained(fit.absent)
-        if not len(trained) < len(fit.absent) < fit.count:
+        required = fit.required(fit.absent)
+        if not len(required) < len(fit.absent) < fit.count:
             return
         # Get the frozen weights as training did. A Runner does not initialize a model to test it.
-        if hasattr(model := bare(runner.model), 'init_weights'):
+        if isinstance(runner, Runner) and hasattr(model := unwrap(runner.model), 'init_weights'):
             model.init_weights()
         if path := self.base or read_run(checkpoint).get('identity', {}).get('weights'):
             base = weights_of(read_checkpoint(path, trust=self.args.trust_checkpoint), path)
-            own, kept = checkpoint['state_dict'], {k: base[k] for k in base if k not in trained}
+            own, kept = checkpoint['state_dict'], {k: base[k] for k in base if k not in required}
             checkpoint['state_dict'] = with_versions(
                 kept | own, versions_of(base) | versions_of(own)
             )

@@ -36,7 +36,7 @@ def left_out(model: nn.Module, keys: Iterable[str]) -> dict[str, Tensor]:
 
 
 class TensorKinds(RunPart):
-    """Records what `export` cannot tell from a `state_dict`, such as what has never trained."""
+    """Records what a `state_dict` does not tell, such as which weights have never trained."""
 
     def attach(self, stack: ExitStack) -> None:
         self._frozen = list_tensors(self.runner.model)
@@ -51,7 +51,9 @@ class TensorKinds(RunPart):
         self.before_train_iter()
         model = unwrap(self.runner.model)
         modules = modules_by_path(model).items()
+        keys = keys_by_tensor(self.runner.model, checkpoint.get('state_dict', ()))
         record['tensors'] = dict(
+            unsaved=[tensor.name for tensor, key in keys.items() if key is None],
             frozen=[name for tensor in self._frozen for name in tensor.names],
             buffers=[join(path, name) for path, m in modules for name in saved_buffers(m)],
             wrapped=[

@@ -52,6 +52,7 @@ OPTIMIZERS = OPTIMIZERS | dict(
 )
 ESSENTIAL = ['matches_ddp', 'skips_bad_updates', 'saves_on_a_signal', 'ranks_make_the_same_calls']
 FURTHER = ['follows_a_changed_config', 'starts_from_weights_that_partly_fit']
+FURTHER += ['refuses_to_resume_without_a_weight']
 RUN = dict(
     runner_type='FlexibleRunner',
     model=dict(type='OddNet'),
@@ -292,6 +293,15 @@ def starts_from_weights_that_partly_fit(folder, engine):
     torch.save(dict(state_dict=state), path := folder / f'{dist.get_rank()}.pth')
     same = dict(load_from=str(path), optim_wrapper=recipe(engine))
     assert_same_run(*(train(folder / name, name, **same) for name in (engine, 'ddp')), 1e-5)
+
+
+def refuses_to_resume_without_a_weight(folder, engine):
+    checkpoint = load_checkpoint(str(first(train(folder / 'ddp', 'ddp'))))
+    del checkpoint['state_dict']['module.norm.bias']
+    folder.mkdir(exist_ok=True)
+    torch.save(checkpoint, path := folder / f'{dist.get_rank()}.pth')
+    dist.barrier()
+    assert 'norm.bias' in refusal(folder / 'own', engine, '--resume', path.with_stem('0'))
 
 
 def skips_bad_updates(folder, engine):

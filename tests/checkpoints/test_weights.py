@@ -91,12 +91,15 @@ def test_a_resume_after_torch_compile_was_added_or_removed(
 
 
 @RUNNERS
-def test_only_load_from_may_leave_a_trained_tensor_out(tmp_path, capsys, runner_type):
+def test_only_load_from_may_leave_a_tensor_out(tmp_path, capsys, runner_type):
     train(tmp_path, runner_type=runner_type, **by_iteration(2))
     path = tmp_path / 'iter_2.pth'
     grown = dict(model=dict(type='ChangingNet', more=True), runner_type=runner_type)
     with pytest.raises(ConfigError, match='right shape for blocks.3.weight, blocks.3.bias'):
         train(tmp_path / 'resumed', path, **grown)
+    frozen = optim(rules=[dict(match='blocks.3', freeze=True)])
+    with pytest.raises(ConfigError, match='right shape for blocks.3.weight'):
+        train(tmp_path / 'resumed', path, optim_wrapper=frozen, **grown)
     assert score(tmp_path, path, **grown)[0] == 2
     assert 'blocks.3.weight' in capsys.readouterr().err
     assert score(tmp_path, path, model=dict(type='ToyNet', width=5))[0] == 2

@@ -11,6 +11,7 @@ from toy_runs import VALIDATION, ToyNet, by_iteration, make_runner, train
 
 from benchmarks.shipped_configs import import_package
 from mmoptim_ext import load_checkpoint
+from mmoptim_ext.cli import main
 
 mmdet = pytest.importorskip('mmdet')
 mmpretrain = pytest.importorskip('mmpretrain')
@@ -104,3 +105,25 @@ def test_levits_cache_does_not_outlive_a_swap(tmp_path):
     hooks = [dict(type='FastEMAHook', evaluate_on_origin=True)]
     hub = train(tmp_path / 'ema', custom_hooks=hooks, **same).message_hub
     assert hub.get_scalar('val/toy/loss_origin').current() == plain.current()
+
+
+class Pets(list):
+    metainfo = dict(classes=('cat', 'dog'), palette=[(1, 2, 3), (4, 5, 6)])
+
+
+def test_an_exported_detector_loads_in_init_detector(tmp_path):
+    from mmdet.apis import init_detector
+
+    cfg, batch = rtmdet()
+    data = torch.utils.data.DataLoader(Pets('ab'), collate_fn=lambda _: copy.deepcopy(batch))
+    own = {key: cfg[key] for key in ('default_scope', 'model', 'optim_wrapper')}
+    hooks = [dict(type='SafeResumeHook'), dict(type='FastEMAHook', update_buffers=True)]
+    runner = train(
+        tmp_path, **by_iteration(2) | own | dict(train_dataloader=data), custom_hooks=hooks
+    )
+    assert main(['export', str(tmp_path), '-o', str(tmp_path / 'model.pth')]) == 0
+    loaded = init_detector(cfg, str(tmp_path / 'model.pth'), palette='random', device='cpu')
+    assert loaded.dataset_meta['classes'] == ('cat', 'dog')
+    runner.call_hook('before_val_epoch')
+    images = torch.rand(1, 3, 64, 64)
+    torch.testing.assert_close(loaded(images), runner.model.eval()(images), rtol=0, atol=0)

@@ -14,6 +14,7 @@ from toy_runs import (
     VALIDATION,
     NormNet,
     assert_same_weights,
+    by_iteration,
     loader,
     optim,
     train,
@@ -336,3 +337,25 @@ def test_a_fine_tuned_pretrained_model_has_the_same_loss_through_from_pretrained
         assert not any(info.values())
         assert loaded.lm_head.weight is loaded.transformer.wte.weight
         assert loss_of(loaded) == pytest.approx(loss, rel=1e-6)
+
+
+def test_a_peft_run_becomes_an_adapter(tmp_path):
+    peft, transformers = pytest.importorskip('peft'), pytest.importorskip('transformers')
+
+    def build():
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=2000)
+        lora = peft.LoraConfig(r=2, target_modules=['c_attn'], fan_in_fan_out=True)
+        return peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora)
+
+    data = loader(2) | dict(dataset=dict(type='Counting', starts=[10, 14] * 3))
+    same = dict(train_cfg=dict(by_epoch=True, max_epochs=1), optim_wrapper=optim('Grouped'))
+    runner = train(
+        tmp_path, model=dict(type='LanguageModel', llm=build), train_dataloader=data, **same
+    )
+    adapter = export(tmp_path, '--trained-only', '--prefix', 'llm', tmp_path / 'a.safetensors')
+    assert [key.split('.')[-3] for key in sorted(adapter)] == ['lora_A', 'lora_B']
+    (loaded := build()).load_state_dict(adapter, strict=False)
+    tokens = Counting([12]).tokens
+    assert loaded.eval()(tokens).logits.equal(runner.model.llm.eval()(tokens).logits)
+    assert not loaded(tokens).logits.equal(build().eval()(tokens).logits)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from mmengine.hooks import Hook
 from mmengine.model import ExponentialMovingAverage
-from mmengine.optim import OptimWrapper
+from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.registry import HOOKS, MODELS
 from torch import nn
 from toy_runs import (
@@ -25,7 +25,7 @@ from toy_runs import (
     train,
 )
 
-from mmoptim_ext import ConfigError, FastEMAHook, load_checkpoint
+from mmoptim_ext import ConfigError, Controller, FastEMAHook, load_checkpoint
 
 SAFE = dict(type='SafeResumeHook')
 SGD = dict(optimizer=dict(type='SGD', lr=0.05, momentum=0.9))  # under MMEngine's constructor
@@ -337,6 +337,18 @@ def test_an_update_never_waits_for_the_device():
         hook.after_train_iter(runner, 0)
     assert hook.ema_model.steps == 3
     assert {shadow.average.device.type for shadow in hook.ema_model.shadows} == {'meta'}
+
+
+def test_prepare_save_with_several_optimizers():
+    model = ToyNet()
+    parts = dict(embed=model.embed, head=model.head)
+    wrappers = {k: OptimWrapper(torch.optim.SGD(m.parameters(), lr=0.1)) for k, m in parts.items()}
+    runner = SimpleNamespace(model=model, optim_wrapper=OptimWrapperDict(**wrappers))
+    vars(runner).update(hooks=[], iter=0, max_iters=3)
+    (hook := FastEMAHook()).before_train(runner)
+    assert hook.ema_model.gathered is None
+    Controller.of(runner.optim_wrapper).prepare_save()
+    assert hook.ema_model.gathered == {}
 
 
 def test_a_frozen_base_is_neither_averaged_nor_saved_twice(tmp_path):
