@@ -1,5 +1,6 @@
 """The state of other people's objects that have `state_dict` and `load_state_dict`."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -10,11 +11,16 @@ from typing import Any
 from mmengine.device import get_device
 from torch import Tensor
 
+from ..checks import ConfigError
 from ..logs import warn
 from .unpickling import plain_copy
 
 #: Holds the `state` and its `devices`, or says why it was `refused`. Empty if none is declared.
 Snapshot = dict[str, Any]
+_NOT_PLAIN = (
+    'The state of {} cannot be saved: {}. Its state_dict must return only tensors, arrays, '
+    'numbers, strings and containers of them'
+)
 
 
 def declares_state(owner: object) -> bool:
@@ -29,12 +35,19 @@ def snapshot(owner: Any, get_state: Callable[[], Any] | None = None) -> Snapshot
         state = (get_state or owner.state_dict)()
         return dict(state=plain_copy(state), devices=devices_of(state))
     except Exception as error:  # the rest of the checkpoint must still be written
-        reason = (
-            f'The state of {type(owner).__name__} is not saved: {error}. Its state_dict must '
-            'return only tensors, arrays, numbers, strings and containers of them'
-        )
+        reason = _NOT_PLAIN.format(type(owner).__name__, error)
         warn(f'{reason}.')
         return dict(refused=reason)
+
+
+def require_plain_state(owner: Any) -> None:
+    state = None
+    with contextlib.suppress(Exception):  # it may have no state until it is first used
+        state = owner.state_dict() if declares_state(owner) else None
+    try:
+        plain_copy(state)
+    except Exception as error:
+        raise ConfigError(f'{_NOT_PLAIN.format(type(owner).__name__, error)}.') from None
 
 
 def restore(owner: Any, saved: Snapshot) -> str | None:

@@ -87,6 +87,10 @@ class HookState(RunPart):
 
     def before_train(self) -> None:
         if self.run.resume is None:
+            loader = self.runner.train_dataloader
+            parts = [getattr(loader, key, None) for key in ('dataset', 'sampler', 'batch_sampler')]
+            for owner in (*self.runner.hooks, *parts, getattr(parts[-1], 'sampler', None)):
+                declared.require_plain_state(owner)
             return
         report = self.run.report
         # On another number of ranks, rank 0's state is nearer the truth than a fresh one.

@@ -26,7 +26,7 @@ from stopped_runs import (
 from toy_runs import VALIDATION, ToyData
 from users_parts import DeclaresItsGenerator, DeclaresItsMean, HardExamples
 
-from mmoptim_ext import load_checkpoint
+from mmoptim_ext import ConfigError, load_checkpoint
 
 LOOPS = ['epochs', 'iterations']
 WORKERS = dict(none={}, fresh=dict(workers=2), persistent=dict(workers=2, persistent=True))
@@ -216,7 +216,7 @@ UNLOADABLE = dict(object=Settings, lock=threading.Lock, function=lambda: lambda:
 
 class Unloadable:
     def state_dict(self):
-        return dict(value=UNLOADABLE[self.kind]())
+        return dict(value=UNLOADABLE.get(self.kind, int)())
 
     def load_state_dict(self, state):
         raise AssertionError('There is nothing to load.')
@@ -247,15 +247,23 @@ class UnloadableData(Unloadable, ToyData):
         ('UnloadableData', dict(dataset='UnloadableData', workers=1, timeout=20)),
     ],
 )
-def test_state_that_could_not_be_loaded_is_refused_at_the_save(
+def test_state_that_could_not_be_loaded_is_refused_before_training_or_else_at_the_save(
     tmp_path, monkeypatch, name, options, kind
 ):
-    monkeypatch.setattr(Unloadable, 'kind', kind, raising=False)
     settings = looping('epochs', data(**options))
     settings['hooks'] = [dict(type='CountsEvents', event='after_train_iter')]
     settings['hooks'] += [dict(type=name)] * (name == 'UnloadableHook')
-    first = leg(tmp_path, stop_after(3), **settings)
-    assert [line for line in first.log.splitlines() if name in line and 'is not saved' in line]
+    monkeypatch.setattr(Unloadable, 'kind', kind, raising=False)
+    with pytest.raises(ConfigError, match=f'The state of {name} cannot be saved'):
+        leg(tmp_path / 'refused', **settings)
+
+    class SpoilsTheState(Hook):
+        def before_train_epoch(self, runner):
+            Unloadable.kind = kind
+
+    Unloadable.kind = 'sound'
+    first = leg(tmp_path, SpoilsTheState(), stop_after(3), **settings)
+    assert f'The state of {name} cannot be saved' in first.log
     assert load_checkpoint(str(tmp_path / 'resume_iter_3.pth'))['meta']['iter'] == 3
     run = first.then(leg(tmp_path, resume=True, **settings))
     assert any(name in line for line in run.caveats), run.caveats
