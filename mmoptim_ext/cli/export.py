@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import safetensors
-from ..checkpoints.files import DiskFull, write_atomically
+from ..checkpoints.files import DiskFull, in_units, write_atomically
 from ..checkpoints.version import read_run
 from ..checkpoints.weights import left_out_of, of_module, read_checkpoint, renamed, weights_of
 from ..checks import ConfigError, printable, some, unknown
@@ -190,5 +190,5 @@ def run(args: argparse.Namespace) -> int:
             )
         except DiskFull:
             raise ConfigError(f'No space is left for {out}.') from None
-    print(printable(f'Wrote {count} tensors to {out} ({out.stat().st_size / 1e6:.1f} MB).'))
+    print(printable(f'Wrote {count} tensors to {out} ({in_units(out.stat().st_size)}).'))
     return 0

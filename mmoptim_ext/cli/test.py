@@ -50,7 +50,8 @@ class _Weights(Hook):
         if not len(required) < len(fit.absent) < fit.count:
             return
         # Get the frozen weights as training did. A Runner does not initialize a model to test it.
-        if isinstance(runner, Runner) and hasattr(model := unwrap(runner.model), 'init_weights'):
+        model: Any = unwrap(runner.model)
+        if isinstance(runner, Runner) and hasattr(model, 'init_weights'):
             model.init_weights()
         if path := self.base or read_run(checkpoint).get('identity', {}).get('weights'):
             base = weights_of(read_checkpoint(path, trust=self.args.trust_checkpoint), path)

@@ -22,6 +22,7 @@ from ..checkpoints.files import EXTRA_TEMPLATE, RuinedWeights, fits, write_atomi
 from ..checkpoints.foresight import SAVING_EVENTS, checkpoint_hooks, may_save
 from ..compat.fsdp import local_share
 from ..compat.runners import replaced, replaced_function, saves_on_all_ranks
+from ..ema.average import _training
 from . import ranks
 from .handover import controllers
 from .part import RunPart
@@ -133,7 +134,9 @@ class Saving(RunPart):
         if saves_on_all_ranks(self.runner):  # each may write a shard there
             ranks.barrier()
         prepared = self._prepared(with_optimizer) if together else contextlib.nullcontext()
-        with prepared, replaced_function('save_checkpoint', self._write):
+        model = self.runner.model  # in eval mode, it may have merged an adapter into its weights
+        unmerged = contextlib.nullcontext() if model.training else _training(model)
+        with prepared, unmerged, replaced_function('save_checkpoint', self._write):
             save(out_dir, filename, *args, **kwargs)
         if not is_sound:
             self._stop(f' They are saved as {path}.', together)

@@ -23,6 +23,7 @@ from toy_runs import (
     optim,
     resume,
     train,
+    weights,
 )
 
 from mmoptim_ext import ConfigError, Controller, FastEMAHook, load_checkpoint
@@ -75,8 +76,8 @@ def watched(runner):
 
 def by_hand(history, key, momentum=0.2):
     average = history[0][key].double()
-    for weights in history[1:]:
-        average = (1 - momentum) * average + momentum * weights[key].double()
+    for later in history[1:]:
+        average = (1 - momentum) * average + momentum * later[key].double()
     return average.float()
 
 
@@ -429,6 +430,17 @@ def test_both_sets_of_weights_are_evaluated_on_request(tmp_path):
     assert runner.message_hub.get_scalar('test/toy/loss_origin').current() == live
     only_live = [SAFE, ema(evaluate_on_ema=False)]
     assert make_runner(tmp_path / 'test', custom_hooks=only_live, **same).test()['toy/loss'] == live
+
+
+@pytest.mark.parametrize('hooks', [[], [ema()], [ema(priority='LOWEST')]])
+def test_a_save_after_validation_holds_no_merged_adapter(tmp_path, hooks):
+    checkpoint = dict(type='CheckpointHook', interval=1, save_best='toy/loss')
+    same = dict(model=dict(type='MergingNet'), default_hooks=dict(checkpoint=checkpoint))
+    runner = train(tmp_path, custom_hooks=[SAFE, *hooks], **same, **VALIDATION)
+    (model := MergingNet()).load_state_dict(weights(next(tmp_path.glob('best_*'))))
+    data = runner.val_dataloader.dataset.inputs
+    loss = model.eval()(data, data.sum(1))['loss'].item()
+    assert loss == pytest.approx(runner.message_hub.get_info('best_score'), rel=1e-5)
 
 
 def test_a_save_while_the_model_holds_the_average(tmp_path):
