@@ -42,7 +42,6 @@ def measure(name, seconds, clock):
 
     def our_update():  # all that an update adds, without the optimizer's own step
         part.before_update()
-        part.before_step()
         part.after_update()
         move()
 

@@ -15,6 +15,7 @@ if USES_GPU := os.environ.get('GPU_TESTS') == '1':
     os.environ.setdefault('CUBLAS_WORKSPACE_CONFIG', ':4096:8')  # for deterministic kernels
 else:
     os.environ['CUDA_VISIBLE_DEVICES'] = ''
+    os.environ['TRITON_INTERPRET'] = '1'
 
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.runner import Runner

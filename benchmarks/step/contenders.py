@@ -15,7 +15,6 @@ from mmengine.registry import OPTIMIZERS
 from torch import Tensor, nn
 
 from mmoptim_ext import GroupedOptimWrapperConstructor, WarmupAnnealingLR
-from mmoptim_ext.kernels import fused
 
 OPTIONS: dict[str, dict[str, Any]] = {
     'AdamW': dict(type='AdamW', lr=1e-5, weight_decay=0.05),
@@ -79,17 +78,18 @@ def _merged_groups(model: nn.Module, layer_decay: bool) -> list[dict]:
 
 def bare_kernel(optimizer: str, weights: list[Tensor], grads: list[Tensor]) -> Callable[[], None]:
     """Return one call of torch's fused kernel, with no optimizer around it."""
-    options = OPTIONS[optimizer] | dict(betas=(0.9, 0.999), eps=1e-8, dampening=0, maximize=False)
+    options = dict(lr=1e-5, weight_decay=0.05, maximize=False)
 
     def moments() -> list[Tensor]:
         return [torch.zeros_like(weight) for weight in weights]
 
     if optimizer == 'SGD':
-        return functools.partial(fused.sgd, options, weights, grads, moments())
+        options |= dict(momentum=0.9, dampening=0, nesterov=True, is_first_step=False)
+        return functools.partial(torch._fused_sgd_, weights, grads, moments(), **options)
+    options |= dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False)
     steps = [weights[0].new_tensor(10.0)] * len(weights)
-    return functools.partial(
-        fused.adam, options, steps, weights, grads, moments(), moments(), decoupled=True
-    )
+    tensors = weights, grads, moments(), moments(), [], steps
+    return functools.partial(torch._fused_adamw_, *tensors, **options)
 
 
 def scheduler(name: str, wrapper: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
@@ -20,6 +21,11 @@ def spectral_norms(module: nn.Module) -> Iterator[tuple[Tensor, int, nn.Module, 
     first = module[0] if isinstance(module, ParametrizationList) else None
     if isinstance(first, _SpectralNorm) and hasattr(first, '_u'):  # a vector needs no `u`
         yield module.original, first.dim, first, '_'
+
+
+def own_buffers(modules: list[nn.Module]) -> list[Any]:
+    """List the buffers of each module, unset ones too. `buffers()` takes many times as long."""
+    return [buffer for module in modules for buffer in module._buffers.values()]
 
 
 def saved_buffers(module: nn.Module) -> list[str]:

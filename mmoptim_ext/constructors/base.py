@@ -10,7 +10,7 @@ from mmengine.optim import BaseOptimWrapper, DefaultOptimWrapperConstructor, Opt
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from torch import nn
 
-from ..checks import ConfigError, nearest, number, read_numbers, some, suggest, unknown
+from ..checks import ConfigError, flag, nearest, number, read_numbers, some, suggest, unknown
 from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
@@ -20,6 +20,7 @@ from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, modules_by_path, shard_groups, unwrap
 from ..logs import log, warn
 from ..optimizers.arguments import OptimizerSpec, check_clipping
+from ..optimizers.master_weights import MasterWeights
 from ..optimizers.traits import StockEngine
 from ..registry import lookup, register
 from ..saved_state.by_name import StateByName
@@ -29,10 +30,9 @@ from ..update.controller import Controller
 from ..update.engines import STOCK_WRAPPERS
 from ..update.freezing import Freezing
 from ..update.guard import Guard, guard_settings
-from ..update.kernel import speed_up
+from ..update.kernel import speed_up, stepper_of
 from ..update.modes import Modes, has_modes
 from ..update.release import Release
-from ..update.rounding import Rounding
 
 
 @register(OPTIM_WRAPPER_CONSTRUCTORS)
@@ -210,23 +210,24 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         # OptimWrapper pops keys from its `clip_grad`, so it gets a copy.
         wrapper_cfg = {'type': 'OptimWrapper', **read_numbers(self.optim_wrapper_cfg)}
         guarding = guard_settings(wrapper_cfg.pop('skip_bad_updates', None))
+        has_masters = flag('master_weights', wrapper_cfg.pop('master_weights', True))
         wrapper = OPTIM_WRAPPERS.build(wrapper_cfg, default_args={'optimizer': optimizer})
         check_clipping(wrapper)
         wrapper.plan = plan
-        if hasattr(optimizer, 'shard_groups'):
-            optimizer.shard_groups = shard_groups(whole)
+        if stepper := stepper_of(optimizer):
+            stepper.shard_groups = shard_groups(whole)
         controller = Controller.of(wrapper)
         if has_modes(optimizer):  # first, as it changes the groups
             controller.add(Modes(optimizer))
-        controller.add(Rounding())
+        plan.memory = controller.add(MasterWeights(self.optimizer_cfg, has_masters)).cost()
         names = controller.add(StateByName(plan))
         written = {*self.optimizer_cfg, *(key for entry in plan.entries for key in entry.options)}
         controller.add(GroupValues(names, written))
         clipping = controller.add(Clipping(whole))
-        if guarding is not None and (guard := Guard(model, plan, clipping, **guarding)).has_work():
-            controller.add(guard)
-        if isinstance(wrapper, tuple(STOCK_WRAPPERS)):
+        if isinstance(wrapper, tuple(STOCK_WRAPPERS)):  # their engines hide the gradients
             controller.add(StockEngine(self.optimizer_cfg))
+        elif guarding is not None:
+            controller.add(Guard(model, plan, clipping, **guarding))
         if any(entry.frozen_by_model for entry in plan.entries):
             plan_again = partial(self.plan, unwrap(model)) if self._has_own_add_params else None
             controller.add(Release(whole, plan, plan_again))

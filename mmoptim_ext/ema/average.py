@@ -13,9 +13,10 @@ from torch.nn.functional import normalize
 from ..compat.averaging import reshard, saved_buffers, spectral_norms
 from ..compat.fsdp import local_share
 from ..grouping.tensors import join, leaf_of, list_tensors, unwrap, walk
+from ..kernels.average import Lerp
+from ..kernels.master import HALVES, REMAINDER
 from ..update.part import Part
 
-_HALVES = torch.float16, torch.bfloat16
 _POWER_ITERATIONS = 100
 
 
@@ -108,7 +109,7 @@ class WeightAverage(nn.Module):
         """Begin to average more tensors, each from this rank's share of a value."""
         for shadow, start in starts:
             tensor = shadow.local()
-            dtype = torch.float32 if tensor.dtype in _HALVES else tensor.dtype
+            dtype = torch.float32 if tensor.dtype in HALVES else tensor.dtype
             if shadow.is_averaged_here:
                 shadow.average = torch.empty_like(tensor, dtype=dtype, device=self.device)
                 shadow.average.copy_(start)
@@ -121,6 +122,13 @@ class WeightAverage(nn.Module):
         self._waiting = [
             shadow for shadow in untracked if self.update_buffers or not shadow.is_buffer
         ]
+        own = [shadow for shadow in self.tracked if shadow.is_averaged_here]
+        moving = [s for s in own if s.average.is_floating_point() or s.average.is_complex()]
+        self._halves = [s for s in moving if not s.is_buffer and s.source.dtype in HALVES]
+        # With `update_buffers`, MMEngine moves a tied tensor once for each of its names.
+        most = max((len(s.names) for s in moving if self.update_buffers), default=1)
+        self._rounds = [[s for s in moving if len(s.names) > done] for done in range(most)]
+        self._lerps = [Lerp() for _ in self._rounds]
 
     def track_what_trains(self, optimized: Container[Tensor]) -> None:
         """Call this before each update: a model may release a frozen tensor at any time."""
@@ -133,15 +141,27 @@ class WeightAverage(nn.Module):
             self.track((shadow, shadow.local()) for shadow in new)
 
     @torch.no_grad()
-    def move(self, momentum: float) -> None:
-        """Move each average that part of the way to its tensor."""
-        self.gathered = None
-        own = [shadow for shadow in self.tracked if shadow.is_averaged_here]
-        _lerp([(shadow.average, shadow.local()) for shadow in own], momentum)
-        if self.update_buffers:  # MMEngine then moves a tied tensor once for each of its names
-            for shadow in own:
-                for _ in shadow.names[1:]:
-                    _lerp([(shadow.average, shadow.local())], momentum)
+    def move(self, momentum: float, states: Iterable[Mapping] = ()) -> None:
+        """Move each average that part of the way to its tensor.
+
+        The optimizers' `states` have the remainders of half-precision weights.
+        """
+        self.gathered, remainders = None, dict[Shadow, Tensor]()
+        for state in states if self._halves else ():
+            remainders |= {
+                s: state[s.source].get(REMAINDER) for s in self._halves if s.source in state
+            }
+        if momentum == 1:  # as in MMEngine, this is the only time that integers follow
+            for shadow in self.tracked:
+                if shadow.is_averaged_here:
+                    shadow.average.copy_(shadow.local())
+            rounds = [self._halves]
+        else:
+            rounds = self._rounds if momentum else []
+        for shadows, lerp in zip(rounds, self._lerps):
+            tensors = [s.local() if s.is_buffer else s.source for s in shadows]
+            own = [remainders.get(shadow) for shadow in shadows] if remainders else []
+            lerp([shadow.average for shadow in shadows], tensors, own, momentum)
 
     def live(self, shadow: Shadow) -> Tensor:
         return self.set_aside.get(shadow, shadow.local())
@@ -188,15 +208,6 @@ class WeightAverage(nn.Module):
             self.gathered = {shadow: whole.cpu() for shadow, whole in wholes if is_main_process()}
 
 
-def _lerp(pairs: list[tuple[Tensor, Tensor]], momentum: float) -> None:
-    """All the arithmetic of a move. No average appears twice in `pairs`."""
-    for average, tensor in pairs:
-        if momentum == 1:  # as in MMEngine, this is the only time that integers follow
-            average.copy_(tensor)
-        elif momentum and (average.is_floating_point() or average.is_complex()):
-            average.lerp_(tensor.to(average), momentum)
-
-
 def _singular_vectors(weight: Tensor, dim: int, u: Tensor) -> tuple[Tensor, Tensor]:
     """Return the first left and right one, by power iteration from `u`."""
     matrix, u = weight.movedim(dim, 0).flatten(1), u.to(weight)
@@ -234,14 +245,9 @@ class Averaging(Part):
 
     def before_update(self) -> None:
         self.average.track_what_trains(self._optimized)
-        self._is_stepping = False
-
-    def before_step(self) -> None:
-        # GradScaler leaves out the step after an overflow, or tells a fused optimizer to.
-        self._is_stepping = not getattr(self.controller.optimizer, 'found_inf', False)
 
     def after_update(self) -> None:
-        self.has_stepped |= self._is_stepping and not self.controller.skipping
+        self.has_stepped |= not self.controller.skipping
 
     def prepare_save(self) -> None:
         self.average.gather()

@@ -153,7 +153,7 @@ class FastEMAHook(EMAHook):
             momentum = momentum and momentum / (1 - self._bias)
         elif has_begun:
             self._bias = 1 - self.momentum.first if self._is_debiased(runner) else 0.0
-        average.move(momentum)
+        average.move(momentum, [part.controller.optimizer.state for part in self._parts])
         average.steps += has_begun
 
     def after_train_iter(self, runner: Runner, batch_idx: int, *args: Any, **kwargs: Any) -> None:

@@ -109,6 +109,8 @@ class Plan:
     entries: list[Entry]
     warnings: list[str] = field(default_factory=list)
     layer_sources: list[str] = field(default_factory=list)
+    #: What master weights cost, once a constructor has built the optimizer.
+    memory: str | None = None
     #: Reorders or splits the groups, for code that knows a group by its position.
     arrange: Callable[[list[list[Entry]]], list[list[Entry]]] = list
 

@@ -41,7 +41,8 @@ def totals(plan: Plan) -> str:
         'not decayed': [entry for entry in live if not entry.weight_decay],
         'frozen': [entry for entry in plan.entries if entry.frozen],
     }
-    return '; '.join(f'{kind}: {_size(entries)}' for kind, entries in kinds.items() if entries)
+    sizes = '; '.join(f'{kind}: {_size(entries)}' for kind, entries in kinds.items() if entries)
+    return f'{sizes}\n{plan.memory}' if plan.memory else sizes
 
 
 def summarize(plan: Plan) -> str:

@@ -1,4 +1,4 @@
-"""Whether tensors are laid out as a fused kernel assumes, and a quick way to ask again."""
+"""Whether tensors are laid out as a kernel assumes, and a quick way to ask again."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,27 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-PLAIN_TYPES = (torch.nn.Parameter, Tensor)  # a subclass may not own the memory that it shows
-
-_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+PLAIN_TYPES = {torch.nn.Parameter, Tensor}  # a subclass may not own the memory that it shows
 
 
-def alike(tensors: Sequence[Any]) -> bool:
-    """Say whether all are dense tensors of one shape, dtype, device and order in memory."""
+def is_dense(tensor: Tensor) -> bool:
+    """Do the elements fill one block of memory, in any order?"""
+    if tensor.is_contiguous():
+        return True
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Return the strides for a copy of `tensor`: its own, unless it has gaps."""
+    return (tensor if is_dense(tensor) else torch.empty_like(tensor, device='meta')).stride()
+
+
+def alike(tensors: Sequence[Tensor]) -> bool:
+    """Say whether all are dense tensors of one shape, device and order in memory."""
     if not all(type(t) in PLAIN_TYPES and t.layout is torch.strided for t in tensors):
         return False
-    return len({(t.shape, t.dtype, t.device) for t in tensors}) == 1 and any(
-        all(t.is_contiguous(memory_format=order) for t in tensors) for order in _FORMATS
-    )
-
-
-def restride(tensor: Tensor, like: Tensor) -> Tensor:
-    """View `tensor` with the strides of `like`, to which it is alike.
-
-    They can differ in a dimension of size 1. That moves no element, but up to torch 2.4 CUDA's
-    kernels refuse it.
-    """
-    return tensor.as_strided(like.shape, like.stride())
+    if len({(t.shape, t.device) for t in tensors}) > 1:
+        return False
+    if all(map(Tensor.is_contiguous, tensors)):
+        return True
+    # The stride of a dimension of size 1 moves no element.
+    orders = {tuple(s for s, size in zip(t.stride(), t.shape) if size > 1) for t in tensors}
+    return len(orders) == 1 and is_dense(tensors[0])
 
 
 def snapshot(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -36,7 +42,8 @@ def snapshot(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     It covers type, shape, strides, dtype and device, holds no tensor, and is many times as fast as
     `alike`. It is the private guard of torch.compile; without that, the test always says no.
     """
-    return _guard(tensors) if _guard_works() else lambda *_: False
+    is_strided = all(tensor.layout is torch.strided for tensor in tensors)
+    return _guard(tensors) if is_strided and _guard_works() else lambda *_: False
 
 
 def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -55,3 +62,13 @@ def _guard_works() -> bool:
         return same(square.clone()) and not any(map(same, changed))
     except (AttributeError, RuntimeError, TypeError):
         return False
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Send numbers to a device without waiting for it."""
+    tensor = torch.as_tensor(values, dtype=dtype, device='cpu')
+    return (tensor.pin_memory() if device.type == 'cuda' else tensor).to(device, non_blocking=True)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))

@@ -37,8 +37,7 @@ class AutocastOptimWrapper(OptimWrapper):
         **kwargs: `optimizer`, `accumulative_counts` and `clip_grad`, as for `OptimWrapper`.
     """
 
-    #: True if we disabled GradScaler for bfloat16 weights. Guard must then skip non-finite updates.
-    wants_guard = False
+    leaves_gradients_alone = True
 
     def __init__(
         self,
@@ -61,7 +60,7 @@ class AutocastOptimWrapper(OptimWrapper):
         if torch.bfloat16 in dtypes and arguments.get('enabled', True):
             # CUDA's scaler refuses bfloat16 gradients, and only float16 activations need it.
             if self.cast_dtype != torch.float16:
-                arguments, self.wants_guard = arguments | {'enabled': False}, True
+                arguments = arguments | {'enabled': False}
             elif self._device_type() != 'cpu':
                 raise ConfigError(
                     "loss_scale cannot be used with bfloat16 weights. Use dtype='bfloat16', which "

@@ -1,61 +1,48 @@
-"""What FastLamb and FastMuon share: checked options, and float32 state beside half precision."""
+"""What FastLamb and FastMuon share: checked options, and a step over the table of tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from ..checks import ConfigError, number
+from ..compat.wrappers import never_compiled
+from ..kernels.master import unrounded_loading
+from ..kernels.steps import Stepper
+from ..kernels.table import unpool_counts
+from ..update.closure import run_closure
 
 
-class Float32StateOptimizer(Optimizer):
-    """An optimizer whose `float32_state` is at least float32, whatever the dtype of the weights."""
+class TableOptimizer(Optimizer):
+    """An optimizer whose `stepper` does the arithmetic."""
 
-    #: The keys of that state. Each holds a tensor of its weight's shape.
-    float32_state: tuple[str, ...] = ()
+    stepper: Stepper
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {'stepper': self.stepper}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # the state may be from timm, or from an older release
+            group.update(self.defaults | group)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        unpool_counts(saved['state'])
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as torch does, but without rounding the state to the dtype of the weights."""
-        final: dict[str, Any] = {}
-
-        def restore(_: Optimizer) -> None:
-            for group, saved_group in zip(self.param_groups, final['param_groups']):
-                for param, index in zip(group['params'], saved_group['params']):
-                    saved = final['state'].get(index, {})
-                    for key in saved.keys() & self.float32_state:
-                        value = saved[key].to(param.device, _state_dtype(param), copy=True)
-                        self.state[param][key] = value
-
-        # Other pre-hooks may reorder the state. Ours is registered last, so it sees their result.
-        with (
-            self.register_load_state_dict_pre_hook(lambda _, loaded: final.update(loaded)),
-            self.register_load_state_dict_post_hook(restore, prepend=True),
-        ):
+        with unrounded_loading(self):
             super().load_state_dict(state_dict)
 
-    def _ready_state(self, param: Tensor) -> dict[str, Any]:
-        """Start or check the state of a tensor that has a gradient, and return it."""
-        if param.grad.layout is not torch.strided or param.is_complex():  # type: ignore[union-attr]
-            raise ConfigError(
-                f'{type(self).__name__} supports neither sparse gradients nor complex weights.'
-            )
-        state, dtype = self.state[param], _state_dtype(param)
-        for key in self.float32_state:
-            if key not in state:
-                state[key] = torch.zeros_like(param, dtype=dtype)
-            if state[key].shape != param.shape:
-                raise ConfigError(
-                    f'{key} has shape {tuple(state[key].shape)} and its parameter '
-                    f'{tuple(param.shape)}: the optimizer state is from another model.'
-                )
-            if state[key].dtype is not dtype or state[key].device != param.device:
-                state[key] = state[key].to(param.device, dtype)  # the model was cast or moved
-        return state
+    @never_compiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = run_closure(closure)
+        self._step()
+        return loss
 
-
-def _state_dtype(param: Tensor) -> torch.dtype:
-    return torch.float64 if param.dtype is torch.float64 else torch.float32
+    def _step(self) -> None:
+        self.stepper(self.param_groups, self.state)
 
 
 def checked_adam_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -44,6 +44,7 @@ def _receive(outline: Tensor, rank: int) -> Tensor:
 
 def _transfer(operation: Any, tensor: Tensor, peer: int) -> None:
     """Use a batch of one: for a bare `send`, NCCL would open a communicator for each peer."""
+    tensor = tensor.view(-1).view(torch.uint8)  # NCCL has no int16
     for request in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]):
         request.wait()
 

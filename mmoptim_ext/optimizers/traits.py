@@ -59,6 +59,8 @@ def couples_tensors(spec: OptimizerSpec, device: torch.device) -> bool:
     """Say whether it keeps a statistic over all tensors, as Prodigy does for its step size."""
     if 'couples_tensors' in vars(spec.cls):  # not inherited, since a subclass may add clipping
         return spec.cls.couples_tensors
+    if spec.cls is torch.optim.SparseAdam:  # it refuses the trial's dense gradients
+        return False
     with _trial(spec.cls.__name__, 'ZeRO', 'couples_tensors = False'):
         return not torch.equal(_reference(spec, device), _movement(spec, device, pull=1000.0))
 

@@ -16,10 +16,13 @@ from ..checks import ConfigError
 from ..compat.fsdp import is_sharded
 from ..compat.wrappers import never_compiled
 from ..grouping.groups import params_of, settings_of
+from ..kernels.steps import Stepper
+from ..kernels.table import unpool_counts
 from ..registry import register
+from ..update.clipping import leaves_gradients_alone
 from ..update.closure import run_closure
 from ..update.controller import Controller
-from ..update.kernel import speed_up
+from ..update.kernel import speed_up, stepper_of
 from ..update.modes import Modes, has_modes
 from .arguments import OptimizerSpec
 from .gathering import gather_on_first
@@ -75,15 +78,23 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
             )
         self.local = spec.build(self._share(self.param_groups))
         speed_up(self.local)
-        self._inner = Controller.of(self.local)
         self.defaults, self.state = self.local.defaults, self.local.state
         if has_modes(self.local):
             Controller.of(self).add(Modes(self.local, self._changing_share))
         self._pull_settings()
 
+    @property
+    def stepper(self) -> Stepper | None:
+        return stepper_of(self.local)
+
+    @property
+    def leaves_gradients_alone(self) -> bool:
+        return leaves_gradients_alone(self.local)
+
     def __getstate__(self) -> dict[str, Any]:
-        own = ('rank', 'world_size', 'local', '_inner', '_loads', '_owner', '_gathered')
-        return super().__getstate__() | {key: vars(self)[key] for key in own}
+        own = ('rank', 'world_size', 'local', '_loads', '_owner', '_gathered')
+        inner = {'_inner': Controller.find(self.local)}  # a copy of it attaches itself again
+        return super().__getstate__() | {key: vars(self)[key] for key in own} | inner
 
     def _share(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Give each tensor, largest first, to the least loaded rank. Return this rank's groups."""
@@ -132,10 +143,10 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         for rank in range(self.world_size):
             for bucket in _buckets([p for p in params if self._owner[p] == rank]):
                 if len(bucket) == 1 and bucket[0].is_contiguous():
-                    dist.broadcast(bucket[0].detach(), rank)
+                    dist.broadcast(bucket[0].detach().view(-1).view(torch.uint8), rank)
                     continue
                 flat = torch.cat([param.reshape(-1) for param in bucket])
-                dist.broadcast(flat, rank)
+                dist.broadcast(flat.view(torch.uint8), rank)  # older gloo has no bfloat16
                 if rank != self.rank:
                     for param, part in zip(bucket, flat.split([p.numel() for p in bucket])):
                         param.copy_(part.view(param.shape))
@@ -161,8 +172,7 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
                 'call consolidate_state_dict() on every rank before saving.'
             )
         saved = {**super().state_dict(), 'state': dict(state)}
-        for part in self._inner.parts.values():  # as if the inner optimizer had saved it
-            part.before_save(saved)
+        unpool_counts(saved['state'])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -171,7 +181,6 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
         with self.register_load_state_dict_pre_hook(lambda _, whole: self._load_share(whole)):
             super().load_state_dict(state_dict)
         self.state, self._gathered = self.local.state, None
-        self._inner.start()  # it chooses its kernel again
         self._pull_settings()
 
     def _load_share(self, whole: dict[str, Any]) -> dict[str, Any]:

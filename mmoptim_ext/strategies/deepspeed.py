@@ -84,7 +84,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
                 raise ConfigError(
                     f'optim_wrapper.{key} is {cfg[key]}, and the strategy has {value}.'
                 )
-        if cfg.get('skip_bad_updates') and not cfg.get('clip_grad'):
+        if cfg.get('skip_bad_updates') is not False and not cfg.get('clip_grad'):
             cfg['clip_grad'] = dict(max_norm=math.inf)  # this takes the norm, and clips nothing
         wrapper = super().build_optim_wrapper(cfg, model)
         require_elementwise(wrapper.optimizer, cfg['optimizer'], 'DeepSpeed')

@@ -44,7 +44,7 @@ class DeepSpeedEngineOptimWrapper(OptimWrapper):
         self.engine.backward(loss, scale_wrt_gas=False, **kwargs)
         self._inner_count += 1
 
-    def gradient_norm(self, *args: Any) -> Tensor:
+    def gradient_norm(self) -> Tensor:
         """Return the norm without clipping, since the engine clips as it steps."""
         return deepspeed.gradient_norm(self.engine.optimizer)
 

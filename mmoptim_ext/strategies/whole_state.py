@@ -29,7 +29,7 @@ class FlatPiece(NamedTuple):
         whole = torch.zeros(self.shape, dtype=dtype, device=get_comm_device(self.group))
         if piece is not None:
             whole.view(-1)[self.span] = piece.detach()
-        dist.all_reduce(whole, group=self.group)
+        dist.all_reduce(_sendable(whole.view(-1)), group=self.group)
         return whole
 
     def cut(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -61,11 +61,13 @@ class MeshPiece(NamedTuple):
         return sharded.full_tensor()
 
     def gather(self, piece: Any, dtype: torch.dtype) -> Tensor:
-        return piece.full_tensor()
+        return piece.int().full_tensor().short() if dtype is torch.int16 else piece.full_tensor()
 
     def distribute(self, whole: Tensor) -> Any:
         from torch.distributed.tensor import distribute_tensor
 
+        if whole.dtype is torch.int16:
+            return self.distribute(whole.int()).short()
         return distribute_tensor(whole, self.param.device_mesh, self.param.placements)
 
     def cut(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +87,11 @@ class OwnedPiece(NamedTuple):
 
     def join(self, share: Tensor) -> Tensor:
         return FlatPiece(self.shape, slice(share.numel())).join(share.flatten())
+
+
+def _sendable(flat: Tensor) -> Tensor:
+    """Collectives take no int16, which the remainders of bfloat16 weights are."""
+    return flat.view(torch.uint8) if flat.dtype is torch.int16 else flat
 
 
 def _has_elements(value: Any) -> bool:

@@ -1,148 +1,127 @@
-"""Clipping by the norm: faster than torch's on a CPU, and over whole tensors under FSDP1."""
+"""Takes the norm of an update's gradients, and clips them by it or has the step do so."""
 
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-from mmengine.dist import all_gather
+from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, AdamW
 
-from ..compat.fsdp import is_dtensor
+from ..compat.fsdp import local_share
+from ..compat.torch_optimizers import has_step_hooks
 from ..compat.wrappers import CLIP_METHOD
 from ..grouping.tensors import shard_groups
-from ..kernels import fused
+from ..kernels.gate import OPEN, Gate
+from ..kernels.norm import GradientNorm
+from ..kernels.steps import Stepper
+from .kernel import stepper_of
 from .part import Part
 
-_JOINED = 2**12  # shorter vectors are concatenated, as a call for each costs more than the copy
-_THREADED = 2**15  # only from this size on does a second thread pay for its start
+# These classes touch no gradient between clipping and the arithmetic of the step. A subclass
+# may, so ours declare the same in `leaves_gradients_alone`, which is not inherited.
+_LEAVE_GRADIENTS_ALONE = OptimWrapper, AmpOptimWrapper, Adagrad, Adam, AdamW, SGD
+
+
+def leaves_gradients_alone(target: Any) -> bool:
+    is_declared = 'leaves_gradients_alone' in vars(type(target)) and target.leaves_gradients_alone
+    return is_declared or type(target) in _LEAVE_GRADIENTS_ALONE
 
 
 class Clipping(Part):
     """Takes the place of torch's `clip_grad_norm_` in a wrapper that clips with it.
 
     Attributes:
-        norm: The norm of this update's gradients before clipping. None until it is taken.
+        gate: Has the norm of this update's gradients before clipping. None until that is taken.
+        stepper: Set if the step itself will clip and skip by the gate. The host then reads the
+            norm only after it has launched the step.
     """
 
     name = 'clipping'
 
     def __init__(self, model: nn.Module) -> None:
-        self._groups = shard_groups(model)
-        self._across_ranks: Callable[..., Tensor] | None = None
-        self.norm: float | None = None
+        self.norm = GradientNorm(shard_groups(model))
+        self._engine_norm: Callable[[], Tensor] | None = None
+        self.gate: Gate | None = None
+        self.stepper: Stepper | None = None
+        self._is_logged_later = False
 
     def on_attach(self) -> None:
         if getattr(self.controller.wrapper, 'clip_func', None) is nn.utils.clip_grad_norm_:
             self.controller.override_wrapper('clip_func', self.clip)
-        if self._groups:
-            self.clip_across_ranks(functools.partial(_clip_shards, self._groups))
+        if self.norm.shard_groups:
+            self.clip_across_ranks(None)
 
-    def clip_across_ranks(self, clip: Callable[..., Tensor]) -> None:
-        """Clip with a collective call, which a rank with no gradients must make too."""
-        self._across_ranks = clip
+    def clip_across_ranks(self, engine_norm: Callable[[], Tensor] | None) -> None:
+        """Have a rank with no gradients take the norm too. An engine gives its own, and clips."""
+        self._engine_norm = engine_norm
         if self.takes_norm():
             self.controller.override_wrapper(CLIP_METHOD, self._clip_on_every_rank)
 
     def _clip_on_every_rank(self) -> None:
         wrapper: Any = self.controller.wrapper
-        norm = self.clip(self._with_gradients(), **wrapper.clip_grad_kwargs)
-        wrapper.message_hub.update_scalar('train/grad_norm', norm)
-
-    def _with_gradients(self) -> list[Tensor]:
-        return [param for param in self.controller.params() if param.grad is not None]
-
-    def before_update(self) -> None:
-        self.norm = None
+        if self.clip(self.controller.params(), **wrapper.clip_grad_kwargs) is not None:
+            self._log()
 
     def takes_norm(self) -> bool:
         """Will the wrapper clip by the norm? A script that steps the optimizer bypasses that."""
         is_ours = getattr(self.controller.wrapper, 'clip_func', None) == self.clip
         return is_ours and not self.controller.is_bare_step
 
-    def measure(self) -> float:
+    def before_update(self) -> None:
+        controller, optimizer = self.controller, self.controller.optimizer
+        self.gate, self.stepper, self._is_logged_later = None, stepper_of(optimizer), False
+        others = (type(part) for part in controller.parts.values() if part.name != 'guard')
+        is_watched = any(cls.before_step is not Part.before_step for cls in others)
+        is_direct = leaves_gradients_alone(optimizer) and leaves_gradients_alone(controller.wrapper)
+        if self.stepper:
+            self.stepper.gate = OPEN
+            if is_watched or controller.has_closure or has_step_hooks(optimizer) or not is_direct:
+                self.stepper = None
+
+    def measure(self) -> Gate:
         """Take the norm, and clip nothing."""
-        return self.clip(self._with_gradients(), math.inf)
+        return self._keep(Gate(self.norm(self.controller.params())))
+
+    def _keep(self, gate: Gate) -> Gate:
+        self.gate = gate
+        if self.stepper:
+            self.stepper.gate = gate
+        return gate
 
     def clip(
-        self, parameters: list[Tensor], max_norm: float, norm_type: float = 2.0, **options: Any
-    ) -> float:
-        """Return the norm as a number. The wrapper would wait for it anyway, to log it."""
-        clip = self._across_ranks or clip_grad_norm_
-        norm: Any = clip(parameters, max_norm, norm_type, **options)
-        self.norm = float(norm.full_tensor() if is_dtensor(norm) else norm)
-        return self.norm
+        self,
+        parameters: Iterable[Tensor],
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> float | None:
+        """Return the norm for the wrapper to log, or None if it is logged after the step."""
+        params = [*parameters]
+        norm = self._engine_norm() if self._engine_norm else self.norm(params, float(norm_type))
+        gate = self._keep(Gate(norm, float(max_norm)))
+        if error_if_nonfinite and not math.isfinite(gate.value):
+            raise RuntimeError(f'The norm of the gradients is non-finite ({gate.value}).')
+        if self.stepper:
+            self._is_logged_later = True
+            return None
+        by_device = defaultdict(list)
+        for grad in (p.grad for p in params if p.grad is not None and not self._engine_norm):
+            by_device[grad.device].append(local_share(grad.detach()))
+        for grads in by_device.values():
+            gate.clip(grads)
+        return gate.value
 
+    def after_step(self) -> None:
+        if self.stepper:
+            self.stepper.gate, self.stepper = OPEN, None
 
-@torch.no_grad()
-def _clip_shards(
-    groups: Mapping[Tensor, Any],
-    parameters: list[Any],
-    max_norm: float,
-    norm_type: float,
-    error_if_nonfinite: bool = False,
-    foreach: bool | None = None,
-) -> Tensor:
-    """Clip FSDP1's pieces. FSDP's own method would include the tensors of other optimizers."""
-    norm = functools.partial(torch.linalg.vector_norm, ord=float(norm_type))
-    pieces = [param for param in parameters if param.grad.numel()]
-    norms: list[Tensor] = []
-    for group in None, *dict.fromkeys(groups.values()):  # None: tensors that are whole
-        own = [norm(p.grad.float()) for p in pieces if groups.get(p) is group]
-        share = norm(torch.stack(own)).cpu() if own else torch.zeros(())
-        norms += [share] if group is None else all_gather(share, group)
-    total = norm(torch.stack(norms))
-    if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(f'The norm of the gradients is {total}, so they cannot be clipped.')
-    if (factor := float(max_norm / (total + 1e-6))) < 1:
-        for param in pieces:
-            param.grad.mul_(factor)
-    return total
+    def after_update(self) -> None:
+        if self._is_logged_later:
+            self._log()
 
-
-@torch.no_grad()
-def clip_grad_norm_(
-    parameters: Iterable[Tensor],
-    max_norm: float,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
-    foreach: bool | None = None,
-) -> Tensor:
-    """Do as torch's function does; faster for the 2-norm of float32 gradients on a CPU."""
-    parameters = list(parameters)
-    grads = [grad for param in parameters if (grad := param.grad) is not None]
-    if grads and norm_type == 2 and foreach is None and all(map(_is_float32_on_cpu, grads)):
-        with contextlib.suppress(*fused.REFUSALS):  # a kernel refuses before it changes anything
-            norm = _total_norm(grads)
-            if math.isfinite(norm):
-                factor = float(max_norm) / (norm + 1e-6)
-                if factor < 1:  # torch always scales, since on a GPU this test would be a wait
-                    fused.scale(grads, factor)
-                return norm
-    return torch.nn.utils.clip_grad_norm_(
-        parameters, max_norm, norm_type, error_if_nonfinite, foreach
-    )
-
-
-def _is_float32_on_cpu(grad: Tensor) -> bool:
-    is_dense = type(grad) is Tensor and grad.layout is torch.strided
-    return is_dense and grad.dtype is torch.float32 and grad.is_cpu
-
-
-def _total_norm(grads: list[Tensor]) -> Tensor:
-    vectors, others, squares = [], [], []
-    for grad in grads:
-        if (size := grad.numel()) < _JOINED and grad.ndim == 1:
-            vectors.append(grad)
-        elif size >= _THREADED and grad.is_contiguous():
-            flat = grad.view(-1)
-            squares.append(flat.dot(flat))  # unlike a norm, this uses all threads
-        else:
-            others.append(grad)
-    if vectors:
-        others.append(torch.cat(vectors))
-    if others:
-        squares.append(torch.stack(fused.norms(others)).square().sum())
-    return torch.stack(squares).sum().sqrt()
+    def _log(self) -> None:
+        wrapper: Any = self.controller.wrapper
+        wrapper.message_hub.update_scalar('train/grad_norm', self.gate and self.gate.value)

@@ -1,5 +1,6 @@
 """The controller owns everything that this package attaches to an optimizer and its wrapper."""
 
+import contextlib
 import functools
 import types
 import weakref
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from ..checkpoints.version import KEY, new_record, read_record
 from ..compat.wrappers import count_call, counts_its_calls, never_compiled
 from ..grouping.groups import params_of
+from ..kernels.master import unrounded_loading
 from .clock import Clock
 from .part import ORDER, Part
 
@@ -32,7 +34,8 @@ class Controller:
         kernel: A step to take in place of the optimizer's own.
         is_bare_step: True if a script called `optimizer.step` itself, so nothing has clipped.
         has_closure: True if `step` was given a closure, which has yet to make the gradients.
-        skipping: A part sets this to leave out the rest of the present update.
+        skipping: A part sets this to leave out the rest of the present update. In `after_update`
+            it says whether the optimizer has left the weights alone, for any reason.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -43,6 +46,7 @@ class Controller:
         self.kernel: Callable[..., Any] | None = None
         self.skipping = self.is_bare_step = self.has_closure = False
         self._is_started = self._is_updating = self._knows_update_count = False
+        self._left_out: Any = None
         self._schedulers: list[weakref.ref] = []
         self.knows_all_schedulers = False
         self._unclaimed: dict[str, dict] = {}  # loaded states of parts that are not there yet
@@ -65,7 +69,7 @@ class Controller:
         """
         if isinstance(target, OptimWrapperDict):
             return Controllers({name: cls.of(member) for name, member in target.items()})  # type: ignore[return-value]
-        controller = vars(target).get(_ATTRIBUTE)
+        controller = cls.find(target)
         if not isinstance(target, BaseOptimWrapper):
             return controller or cls(target)
         if controller is None:
@@ -80,6 +84,11 @@ class Controller:
                     controller.override_wrapper(name, functools.partial(controller._pass_on, name))
         controller.clock.read_wrapper(target)
         return controller
+
+    @staticmethod
+    def find(target: BaseOptimWrapper | Optimizer) -> 'Controller | None':
+        """Return the controller that is attached, if any."""
+        return vars(target).get(_ATTRIBUTE)
 
     # Attaching
 
@@ -147,6 +156,10 @@ class Controller:
             part.controller = self  # one part may serve several optimizers, one at a time
             yield part
 
+    def _tell(self, event: str, *args: Any) -> None:
+        for part in self._each_part():
+            getattr(part, event)(*args)
+
     def params(self) -> list[Tensor]:
         return params_of(self.optimizer.param_groups)
 
@@ -188,8 +201,7 @@ class Controller:
         if not self._knows_update_count:  # none was saved, but the Runner knows the iteration
             clock.update = max(clock.update, clock.iteration // clock.accumulation)
         self._knows_update_count = True
-        for part in self._each_part():
-            part.on_start()
+        self._tell('on_start')
 
     # An update. torch.compile skips it, as it would compile again for each new lr or count.
     # torch 2.1 would also set `capturable` on an optimizer that it has traced.
@@ -204,60 +216,64 @@ class Controller:
     def _backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.start()
         self.clock.iteration += 1
-        for part in self._each_part():
-            part.before_backward(loss)
-        return self._original(self.wrapper, 'backward')(loss, *args, **kwargs)
+        self._tell('before_backward', loss)
+        result = self._original(self.wrapper, 'backward')(loss, *args, **kwargs)
+        self._tell('after_backward')
+        return result
 
     @counts_its_calls
     @never_compiled
     def _wrapper_step(self, *args: Any, **kwargs: Any) -> Any:
         self.is_bare_step = False
-        return self._update(self._original(self.wrapper, 'step'), *args, **kwargs)
+        return self._update(self._original(self.wrapper, 'step'), args, kwargs)
+
+    def _update(self, step: Callable, args: tuple, kwargs: dict) -> Any:
+        """One update, in order. A wrapper's `step` unscales, clips, and then calls `_step`."""
+        self.start()
+        args, kwargs = self._watch_closure(args, kwargs)
+        self._is_updating, self.skipping, self._left_out = True, False, True
+        try:
+            self._tell('before_update')  # the guard takes the norm, unless clipping will
+            result = None if self.skipping else step(*args, **kwargs)
+        finally:
+            self._is_updating = False
+        self._tell('after_step')  # the host reads the norm, and learns of a skip
+        self.skipping |= bool(self._left_out)
+        self.clock.update += 1
+        if self.wrapper is not None:
+            count_call(self.wrapper)
+        self._tell('after_update')  # the guard undoes a bad batch; hooks then move the EMA and lr
+        return result
 
     @never_compiled
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         if not self._is_updating:  # a script has called `optimizer.step` itself
             self.is_bare_step = True
-            return self._update(self._step, *args, **kwargs)
-        for part in self._each_part():
-            part.before_step()
+            return self._update(self._step, args, kwargs)
+        self._tell('before_step')  # the step is given the norm to clip and skip by
+        # After an overflow, GradScaler leaves out this call, or tells a fused optimizer to skip.
+        self._left_out = getattr(self.optimizer, 'found_inf', None)
         if self.skipping:
             return None
         if self.kernel is not None:
             return self.kernel(self.optimizer, *args, **kwargs)
         return self._original(self.optimizer, 'step')(*args, **kwargs)
 
-    def _update(self, step: Callable, *args: Any, **kwargs: Any) -> Any:
-        self.start()
-        self._is_updating, self.skipping = True, False
+    def _watch_closure(self, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         closure = args[0] if args else kwargs.get('closure')
         self.has_closure = callable(closure)
-        if self.has_closure and args:
-            args = functools.partial(self._run_closure, closure), *args[1:]
-        elif self.has_closure:
-            kwargs['closure'] = functools.partial(self._run_closure, closure)
-        try:
-            for part in self._each_part():
-                part.before_update()
-            result = None if self.skipping else step(*args, **kwargs)
-        finally:
-            self._is_updating = False
-        self.clock.update += 1
-        if self.wrapper is not None:
-            count_call(self.wrapper)
-        for part in self._each_part():
-            part.after_update()
-        return result
 
-    def _run_closure(self, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
-        for part in self._each_part():
-            part.after_closure()
-        return loss
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)  # type: ignore[misc]
+            self._tell('after_closure')
+            return loss
+
+        if not self.has_closure:
+            return args, kwargs
+        return ((watched, *args[1:]), kwargs) if args else (args, kwargs | {'closure': watched})
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        for part in self._each_part():
-            part.on_new_group(param_group)
+        self._tell('on_new_group', param_group)
         self._original(self.optimizer, 'add_param_group')(param_group)
         self.restart()
 
@@ -265,15 +281,13 @@ class Controller:
 
     def prepare_save(self) -> None:
         """Bring to rank 0 what it needs for a checkpoint. Every rank must call this."""
-        for part in self._each_part():
-            part.prepare_save()
+        self._tell('prepare_save')
         if hasattr(self.optimizer, 'consolidate_state_dict'):  # ZeRO, ours or torch's
             self.optimizer.consolidate_state_dict()
 
     def _state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         saved = self._original(self.optimizer, 'state_dict')(*args, **kwargs)
-        for part in self._each_part():
-            part.before_save(saved)
+        self._tell('before_save', saved)
         states = {part.name: state for part in self._each_part() if (state := part.state_dict())}
         if states:
             saved[KEY] = new_record(states, updates=self.clock.update)
@@ -286,11 +300,11 @@ class Controller:
         for part in self._each_part():
             part.load_state_dict(record['parts'].get(part.name, {}))
             part.before_load(saved)
-        result = self._original(self.optimizer, 'load_state_dict')(saved, *args, **kwargs)
+        with unrounded_loading(self.optimizer) if self.kernel else contextlib.nullcontext():
+            result = self._original(self.optimizer, 'load_state_dict')(saved, *args, **kwargs)
         self._knows_update_count = record.get('updates') is not None
         self.clock.update = record['updates'] if self._knows_update_count else _most_steps(saved)
-        for part in self._each_part():
-            part.after_load()
+        self._tell('after_load')
         self.restart()
         return result
 

@@ -1,33 +1,33 @@
 """`skip_bad_updates`: one bad batch must not ruin a run."""
 
-import functools
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from mmengine.dist import all_reduce
-from mmengine.hooks import EMAHook
 from mmengine.logging import MessageHub
 from torch import Tensor, nn
 
 from ..checks import count, flag, number, refuse_unknown
 from ..compat.fsdp import local_share
-from ..compat.runners import calling_runner
+from ..compat.torch_optimizers import TAKES_FOUND_INF
 from ..grouping.plan import Plan
+from ..kernels.gate import Gate
 from ..logs import warn
 from .clipping import Clipping
 from .part import Part
+from .statistics import Statistics
 
 _SPIKE_WARMUP = 10  # nothing counts as a spike in this many first updates
 _SPIKE_MEMORY = 100  # the usual norm is a moving average over about this many updates
+_NOT_FINITE = 'the gradient is not finite'
 
 
 def guard_settings(cfg: Any) -> dict[str, Any] | None:
     """Check the value of `skip_bad_updates`, and return the arguments of `Guard`, or None."""
     if cfg is None:
-        return dict(only_beside_clipping=True)
+        return {}
     if not isinstance(cfg, Mapping):
         return {} if flag('skip_bad_updates', cfg) else None
     refuse_unknown('skip_bad_updates key', cfg, ['max_in_a_row', 'spike_sigmas'])
@@ -38,35 +38,11 @@ def guard_settings(cfg: Any) -> dict[str, Any] | None:
     )
 
 
-class Statistics:
-    """A copy of the running statistics of norm layers, which move in the forward pass."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.norms = [m for m in model.modules() if getattr(m, 'track_running_stats', False)]
-        self.copy: list[Tensor] = []
-
-    def _buffers(self) -> list[list[Tensor]]:
-        """Return the buffers in lists that can each be copied with one call."""
-        alike = defaultdict(list)
-        for buffer in (b for norm in self.norms for b in norm.buffers(recurse=False)):
-            if not nn.parameter.is_lazy(buffer):
-                alike[buffer.device, buffer.dtype, buffer.ndim].append(buffer)
-        return list(alike.values())
-
-    def take(self) -> list[Tensor]:
-        return [torch.cat(same) if same[0].ndim else torch.stack(same) for same in self._buffers()]
-
-    def restore(self) -> None:
-        for same, joined in zip(self._buffers(), self.copy):
-            for buffer, part in zip(same, joined.split([b.numel() for b in same])):
-                buffer.copy_(part.view_as(buffer))
-
-
 class Guard(Part):
     """Skips an update whose gradient is not finite, or whose norm is a spike.
 
-    It goes by the norm of the whole gradient, which is the same on every rank. With
-    `only_beside_clipping` it takes no norm of its own.
+    It goes by the norm of the whole gradient, which is the same on every rank. Where the step can
+    skip by itself, the guard learns of that afterwards, so that the host need not wait before it.
     """
 
     name = 'guard'
@@ -78,27 +54,12 @@ class Guard(Part):
         clipping: Clipping,
         max_in_a_row: int = 10,
         spike_sigmas: float | None = None,
-        only_beside_clipping: bool = False,
     ) -> None:
-        wants_guard = getattr(clipping.controller.wrapper, 'wants_guard', False)
-        self.only_beside_clipping = only_beside_clipping and not wants_guard
         self.plan, self.clipping = plan, clipping
         self.max_in_a_row, self.spike_sigmas = max_in_a_row, spike_sigmas
         self.statistics = Statistics(model)
         self.losses: list[Tensor] = []  # since the last update; looked at only if it is bad
         self.load_state_dict({})
-
-    @functools.cached_property
-    def averaged(self) -> Statistics:
-        """EMAHook takes the statistics into its copy at each batch, before we judge the update."""
-        hooks = (h for h in getattr(calling_runner(), 'hooks', ()) if isinstance(h, EMAHook))
-        return Statistics(nn.ModuleList(h.ema_model for h in hooks if hasattr(h, 'ema_model')))
-
-    def has_work(self) -> bool:
-        """By default, active only with norm clipping and error_if_nonfinite=False."""
-        options = getattr(self.clipping.controller.wrapper, 'clip_grad_kwargs', None) or {}
-        is_wanted = self.clipping.takes_norm() and not options.get('error_if_nonfinite')
-        return is_wanted or not self.only_beside_clipping
 
     def state_dict(self) -> dict[str, Any]:
         keys = 'skipped', 'in_a_row', 'seen', 'mean', 'variance'
@@ -114,13 +75,11 @@ class Guard(Part):
         """Return what this rank needs to undo an accumulation window that has begun."""
         return dict(
             statistics=[t.cpu() for t in self.statistics.copy],
-            averaged=[t.cpu() for t in self.averaged.copy],
             losses=[t.cpu() for t in self.losses],
         )
 
     def load_window_state(self, state: dict[str, list[Tensor]]) -> None:
         self.statistics.copy, self.losses = state['statistics'], state['losses']
-        self.averaged.copy = state.get('averaged', [])
 
     def on_start(self) -> None:
         # Copy the statistics again, as weights may have been loaded. But a batch that has already
@@ -132,28 +91,53 @@ class Guard(Part):
             self.statistics.copy = present
 
     def before_backward(self, loss: Tensor) -> None:
-        if not self.losses:
-            self.averaged.copy = self.averaged.take()
         self.losses.append(loss.detach())
 
+    def after_backward(self) -> None:
+        # Before the window's update is judged, a validation, an EMA or a save may read them.
+        wrapper: Any = self.controller.wrapper
+        if self.controller.clock.accumulation > 1 and not wrapper.should_update():
+            self.statistics.repair()
+
     def before_update(self) -> None:
-        scaler = getattr(self.controller.wrapper, 'loss_scaler', None)
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        controller = self.controller
+        scaler = getattr(controller.wrapper, 'loss_scaler', None)
+        is_scaled = scaler is not None and scaler.is_enabled() and not controller.is_bare_step
+        self._scaler = scaler if is_scaled else None
         self._problem: str | None = None
-        self._reached_step = self._scaler_overflowed = False
+        self._overflow: Any = is_scaled and not controller.skipping  # until the step is reached
+        self._is_judged = False
         self._find_culprit()
-        self._norm = None
-        if not (self.clipping.takes_norm() or self.only_beside_clipping):
-            scale = self._scaler.get_scale() if self._scaler else 1.0
-            self._norm = self.clipping.measure() / scale
+        if is_scaled:
+            # If this is False, GradScaler unscales, waits, and leaves out a step that overflowed.
+            self._took_found_inf = getattr(controller.optimizer, TAKES_FOUND_INF, False)
+            vars(controller.optimizer)[TAKES_FOUND_INF] = self._can_skip_for(scaler)
+        elif not self.clipping.takes_norm():
+            self.clipping.measure()
+
+    def _can_skip_for(self, scaler: Any) -> bool:
+        """Can the step skip an overflow by its norm? The gradients must be unscaled by then."""
+        controller: Any = self.controller
+        if controller.skipping or not self.clipping.stepper or self.clipping.norm.shard_groups:
+            return False
+        if self.clipping.takes_norm():
+            return True
+        if controller.wrapper.clip_grad_kwargs:  # clipping by value would hide an overflow
+            return False
+        if has_gradients := any(param.grad is not None for param in controller.params()):
+            scaler.unscale_(controller.optimizer)
+        return has_gradients
 
     def before_step(self) -> None:
-        self._reached_step = True
-        self._judge_update()
-        if self._problem:
-            self.controller.skipping = True
-            # GradScaler calls a `fused=True` optimizer after an overflow too, and tells it so.
-            self._scaler_overflowed = bool(getattr(self.controller.optimizer, 'found_inf', False))
+        self._overflow = False
+        if self._scaler and hasattr(optimizer := self.controller.optimizer, 'found_inf'):
+            self._overflow, vars(optimizer)['found_inf'] = vars(optimizer)['found_inf'], None
+        gate = self.clipping.gate or self.clipping.measure()
+        if self.clipping.stepper:
+            gate.skip_above(self._limit())
+        # Before a closure has run, the gradients may be old ones, which say nothing about spikes.
+        elif not (self.controller.has_closure and math.isfinite(gate.value)):
+            self.controller.skipping |= self._judge(gate)
 
     def after_closure(self) -> None:
         """The step has begun and cannot be skipped, so bad gradients are taken away from it."""
@@ -164,41 +148,50 @@ class Guard(Part):
             for param in self.controller.params():
                 param.grad = None
 
-    def _judge_update(self) -> None:
-        norm = self.clipping.norm if self._norm is None else self._norm
-        # Before a closure has run, the gradients may be old ones, which say nothing about spikes.
-        if norm is not None and not (self.controller.has_closure and math.isfinite(norm)):
-            self._judge(norm)
+    def after_step(self) -> None:
+        controller, gate = self.controller, self.clipping.gate
+        if self._scaler:
+            vars(controller.optimizer)[TAKES_FOUND_INF] = self._took_found_inf
+        self._present = self.statistics.take()  # the last launch, before the one wait
+        if gate and not (self._is_judged or controller.has_closure):
+            controller.skipping |= self._judge(gate)
+        if self._overflow is True:
+            self._problem = _NOT_FINITE
 
-    def _judge(self, norm: float) -> None:
-        if not math.isfinite(norm):
-            self._problem = 'the gradient is not finite'
+    def _limit(self) -> float:
+        if self.spike_sigmas is None or self.seen < _SPIKE_WARMUP:
+            return math.inf
+        # Without the floor, any change in a very steady norm would count as a spike.
+        spread = max(math.sqrt(self.variance), 0.05 * self.mean)
+        return self.mean + self.spike_sigmas * spread or math.inf
+
+    def _judge(self, gate: Gate) -> bool:
+        """Say whether the update is bad, and learn what norms are usual."""
+        gate.skip_above(limit := self._limit())
+        self._is_judged, norm = True, gate.value
+        if not math.isfinite(norm) or (gate.skips() and limit == math.inf):
+            self._problem = _NOT_FINITE
         elif self.spike_sigmas is not None:
-            # Without the floor, any change in a very steady norm would count as a spike.
-            limit = self.mean + self.spike_sigmas * max(math.sqrt(self.variance), 0.05 * self.mean)
-            if self.seen >= _SPIKE_WARMUP and norm > limit > 0:
+            if gate.skips():
                 self._problem = (
                     f'the norm of the gradient is {norm:.3g}, against a usual {self.mean:.3g}'
                 )
-                norm = limit  # a spike counts as the limit, so only a lasting rise lifts that
             self.seen += 1
-            weight, gap = 1 / min(self.seen, _SPIKE_MEMORY), norm - self.mean
+            # A spike counts as the limit, so only a lasting rise lifts that.
+            weight, gap = 1 / min(self.seen, _SPIKE_MEMORY), min(norm, limit) - self.mean
             self.mean += weight * gap
             self.variance = (1 - weight) * (self.variance + weight * gap**2)
+        return gate.skips()
 
     def after_update(self) -> None:
-        if not self._reached_step:
-            self._scaler_overflowed = True  # if there is a scaler, it has left the step out
-            self._judge_update()
         is_search = self._problem and self._is_scalers_search()
         self.losses = []
         if self._problem is None:
             self.in_a_row = 0
         if self._problem is None or is_search:
-            self.statistics.copy = self.statistics.take()
+            self.statistics.copy = self._present
             return
-        self.statistics.restore()
-        self.averaged.restore()
+        self.statistics.restore(self.statistics.copy)
         self.skipped += 1
         self.in_a_row += 1
         MessageHub.get_current_instance().update_scalar('train/skipped_updates', self.skipped)
@@ -213,7 +206,7 @@ class Guard(Part):
 
     def _is_scalers_search(self) -> bool:
         """GradScaler finds its scale by overflowing. With a finite loss, that is no bad update."""
-        if self._scaler is None or not self._scaler_overflowed:
+        if self._scaler is None or not self._overflow:
             return False
         has_bad_loss = torch.tensor(float(not all(loss.isfinite().all() for loss in self.losses)))
         all_reduce(has_bad_loss, 'max')

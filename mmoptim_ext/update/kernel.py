@@ -1,66 +1,80 @@
-"""Gives torch's own optimizers a fused step, for each tensor on which that is valid.
+"""Gives torch's own optimizers our step.
 
 torch's `fused=True` applies to all tensors, and is silently wrong for some strides and dtypes. A
-model may also change its device, dtype or memory format after its optimizer is built. So we choose
-for each tensor at each step, and one that does not fit takes torch's unfused step.
+model may also change its device, dtype or memory format after its optimizer is built. Our step
+checks each tensor every time.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from ..compat.torch_optimizers import TAKES_FOUND_INF
 from ..compat.wrappers import never_compiled
 from ..grouping.groups import params_of
-from ..kernels.fused_step import CLASSES, FusedStep, kernel_works, unpool_counters, without_flags
-from ..kernels.layouts import PLAIN_TYPES
+from ..kernels import routes
+from ..kernels.steps import Stepper, TorchStep
+from ..kernels.table import unpool_counts
 from .closure import run_closure
 from .controller import Controller
 from .part import Part
 
 
-def speed_up(optimizer: Optimizer) -> None:
-    """Turn on fused kernels in a freshly built Adam, AdamW, SGD or Adagrad.
+def speed_up(optimizer: Optimizer, master_weights: bool = True) -> None:
+    """Give a freshly built Adam, AdamW, SGD or Adagrad the fastest step for its tensors.
 
     The optimizer keeps its class, its hooks and the layout of its state. Nothing is done if it is
-    of another class (a subclass too), if `fused` or `foreach` is set anywhere, or if no kernel
-    works for its tensors. torch then chooses: `foreach` on a GPU, and on a CPU a plain loop, which
-    `foreach` does not beat.
+    of another class (a subclass too), or if `fused` or `foreach` is set anywhere.
+
+    Args:
+        master_weights: Keep a float32 value and float32 moments behind half-precision weights.
+            False also turns off the master weights of `FastLamb` and `FastMuon`.
     """
-    cls = type(optimizer)
-    if cls not in CLASSES or 'step' in vars(optimizer):
-        return
-    if not all(map(_names_no_kernel, [optimizer.defaults, *optimizer.param_groups])):
-        return
-    params = params_of(optimizer.param_groups)
-    kinds = {(p.device, p.dtype) for p in params if type(p) in PLAIN_TYPES}
-    if any(kernel_works(cls, *kind) for kind in kinds):
-        Controller.of(optimizer).add(FusedKernel())
+    groups = [optimizer.defaults, *optimizer.param_groups]
+    is_chosen = any(g.get('fused') is not None or g.get('foreach') is not None for g in groups)
+    has_kernels = any(
+        p.device.type in routes.FUSED_DEVICES for p in params_of(optimizer.param_groups)
+    )
+    if has_kernels and not is_chosen and 'step' not in vars(optimizer):
+        replace_step(optimizer)
+    if stepper := stepper_of(optimizer):
+        stepper.master_weights = master_weights
 
 
-class FusedKernel(Part):
-    """Sets `fused=True` in the groups. Only our step makes that safe, so it is never saved."""
+def replace_step(optimizer: Optimizer) -> None:
+    """Put our step in place of torch's, if it can do all that torch's would."""
+    groups = [optimizer.defaults, *optimizer.param_groups]
+    is_special = any(g.get('differentiable') or g.get('capturable') for g in groups)
+    if type(optimizer) in (Adagrad, Adam, AdamW, SGD) and not is_special:
+        Controller.of(optimizer).add(Kernel(type(optimizer)))
+
+
+def stepper_of(optimizer: Optimizer) -> Stepper | None:
+    """Return what does the arithmetic of an optimizer's step, if that is ours."""
+    controller = Controller.find(optimizer)
+    part = controller.parts.get(Kernel.name) if controller else None
+    found = part.stepper if isinstance(part, Kernel) else getattr(optimizer, 'stepper', None)
+    return found if isinstance(found, Stepper) else None
+
+
+class Kernel(Part):
+    """Steps in place of one of torch's optimizers."""
 
     name = 'kernel'
 
-    def __init__(self) -> None:
-        self.fused_step = FusedStep()
+    def __init__(self, cls: type) -> None:
+        self.stepper = TorchStep(cls)
 
     def on_attach(self) -> None:
         self.controller.kernel = self.step
-        self.controller.override_optimizer('__getstate__', self.copy_without_flags)
-        self.on_start()
+        # With `fused=True`, torch has told GradScaler to leave the gradients scaled.
+        self._took_found_inf = vars(self.controller.optimizer).pop(TAKES_FOUND_INF, False)
 
     def on_detach(self) -> None:
         self.controller.kernel = None
-        vars(self.controller.optimizer).update(self.copy_without_flags())
-
-    def on_start(self) -> None:
-        # An optimizer that is built with `fused=True` unscales gradients in its kernel. We set the
-        # flag later, so GradScaler still unscales them, which the unfused step needs.
-        optimizer = self.controller.optimizer
-        for group in filter(_names_no_kernel, [optimizer.defaults, *optimizer.param_groups]):
-            group['fused'] = True
+        if self._took_found_inf:
+            vars(self.controller.optimizer)[TAKES_FOUND_INF] = True
 
     @never_compiled
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -68,20 +82,8 @@ class FusedKernel(Part):
 
     def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = run_closure(closure)
-        self.fused_step(optimizer)
+        self.stepper(optimizer.param_groups, optimizer.state)
         return loss
 
     def before_save(self, saved: dict[str, Any]) -> None:
-        saved['param_groups'] = without_flags(saved['param_groups'])
-        unpool_counters(saved['state'])
-
-    def copy_without_flags(self) -> dict[str, Any]:
-        optimizer = self.controller.optimizer
-        defaults, *groups = without_flags([optimizer.defaults, *optimizer.param_groups])
-        state = type(optimizer).__getstate__(optimizer)
-        return state | {'defaults': defaults, 'param_groups': groups}
-
-
-def _names_no_kernel(group: dict[str, Any]) -> bool:
-    special = group.get('differentiable') or group.get('capturable')
-    return group.get('fused') is None and group.get('foreach') is None and not special
+        unpool_counts(saved['state'])

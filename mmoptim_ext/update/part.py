@@ -9,13 +9,13 @@ if TYPE_CHECKING:
 
 #: At every event, parts are called in this order.
 ORDER = (
-    'kernel',  # update/kernel.py: the fused step
+    'kernel',  # update/kernel.py: our step for torch's optimizers
     'release',  # update/release.py: a released tensor joins the optimizer
     'names',  # saved_state/by_name.py: saved state follows tensor names
     'values',  # saved_state/group_values.py: a resume uses the config's edited values
     'schedules',  # schedulers/owner.py: decides the lr at a start or a resume
     'modes',  # update/modes.py: a schedule-free optimizer's train and eval modes
-    'rounding',  # update/rounding.py: warns of updates too small for half precision
+    'master_weights',  # optimizers/master_weights.py: half-precision weights follow float32
     'freezing',  # update/freezing.py: discards the gradients of held tensors
     'monitor',  # hooks/monitor.py: norms by layer
     '*',  # any part that is not listed, in the order of adding
@@ -53,17 +53,26 @@ class Part:
     def before_backward(self, loss: Tensor) -> None:
         """The wrapper is about to run the backward pass of `loss`."""
 
+    def after_backward(self) -> None:
+        """The wrapper has run the backward pass."""
+
     def before_update(self) -> None:
         """The gradients are complete, and neither unscaled nor clipped yet."""
 
     def before_step(self) -> None:
-        """The gradients are unscaled and clipped, and the optimizer is about to step."""
+        """The gradients are unscaled and clipped, and the optimizer is about to step.
+
+        A part with this method makes the host wait for the norm, and clip in a pass of its own.
+        """
 
     def after_closure(self) -> None:
         """The optimizer has called the closure given to `step`, which made new gradients."""
 
+    def after_step(self) -> None:
+        """The step is launched or left out. Set `skipping` here if the device has skipped it."""
+
     def after_update(self) -> None:
-        """The update is over and counted, also if it was skipped. The gradients are still there."""
+        """The update is over and counted, even if skipped. The gradients may be unclipped."""
 
     def prepare_save(self) -> None:
         """A checkpoint is about to be written. Every rank is called, so it may gather shards."""

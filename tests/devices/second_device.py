@@ -15,8 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 
-from mmoptim_ext.kernels import fused, fused_step
-from mmoptim_ext.optimizers import lamb_update
+from mmoptim_ext.kernels import routes
 
 DEVICE = torch.device('meta')
 COPIES = ('_to_copy', 'copy_')
@@ -136,13 +135,10 @@ def second_device():
     operations = Operations()
     with (
         mock.patch('mmengine.device.utils.DEVICE', DEVICE.type),
-        mock.patch.object(fused, 'DEVICE_TYPES', ('cpu', DEVICE.type)),
+        mock.patch.object(routes, 'FUSED_DEVICES', ('cpu', DEVICE.type)),
+        mock.patch.dict(routes._verdicts),  # what is found out about this device holds only in here
         mock.patch.object(torch.Tensor, '__reduce_ex__', pickled_with_values),
-        contextlib.ExitStack() as stack,
         Functions(operations),
         operations,
     ):
-        # What was found out about this device holds only in here.
-        stack.callback(fused_step.kernel_works.cache_clear)
-        stack.callback(lamb_update._kernel_works.cache_clear)
         yield operations.waits

@@ -12,7 +12,19 @@ from mmengine.device import get_device
 from mmengine.hooks import Hook
 from mmengine.registry import MODELS
 from second_device import DEVICE, second_device
-from toy_runs import VALIDATION, ToyNet, assert_same_weights, loader, log_of, make_runner, optim
+from toy_runs import (
+    VALIDATION,
+    NormNet,
+    ToyNet,
+    assert_same_weights,
+    build,
+    loader,
+    log_of,
+    make_runner,
+    optim,
+)
+
+from mmoptim_ext import Controller
 
 OPTIMIZERS = ['AdamW', 'FastLamb', 'FastMuon']
 CLIP = dict(clip_grad=dict(max_norm=0.5))
@@ -219,15 +231,21 @@ def steady_waits(folder, device, **cfg):
 
 @pytest.mark.parametrize('clipping', [{}, CLIP], ids=['plain', 'clipped'])
 @pytest.mark.parametrize('optimizer', OPTIMIZERS)
-def test_an_update_waits_no_more_than_stock_adamw(tmp_path, device, optimizer, clipping):
-    wrapper = dict(optimizer=dict(type='AdamW'), **clipping)
-    stock = steady_waits(tmp_path / 'stock', device, optim_wrapper=wrapper, custom_hooks=[])
-    ours = steady_waits(tmp_path / 'ours', device, **everything(optimizer, **clipping))
-    # Stock copies the inputs and the target, and logs the loss and the norm.
-    assert stock.total() == 3 + bool(clipping), stock
-    assert ours.total() <= stock.total(), ours
+def test_an_update_waits_once(tmp_path, device, optimizer, clipping):
+    waits = steady_waits(tmp_path, device, **everything(optimizer, **clipping))
+    assert waits.total() == 4, waits  # MMEngine copies inputs and target, and logs the loss
 
 
-def test_a_guard_with_no_clipping_waits_once_for_its_norm(tmp_path, device):
-    waits = steady_waits(tmp_path, device, **everything('AdamW', skip_bad_updates=True))
-    assert waits.total() == 4, waits
+def test_the_host_waits_only_after_the_step_is_launched(device):
+    with device() as waits:
+        model = NormNet().to(get_device())
+        wrapper, seen = build(model, 'Grouped', dict(type='AdamW'), CLIP), []
+        controller = Controller.of(wrapper)
+        step = controller.kernel
+        controller.kernel = lambda *args: (step(*args), seen.append(len(waits)))
+        for _ in range(3):
+            for param in model.parameters():
+                param.grad = torch.ones_like(param)
+            waits.clear()
+            wrapper.step()
+    assert (seen[-1], len(waits)) == (0, 1)

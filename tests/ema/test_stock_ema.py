@@ -42,10 +42,11 @@ def guarded(*hooks):
 
 def test_a_skipped_update_spares_the_averaged_statistics(tmp_path):
     history = watched(train(tmp_path, **guarded())).weights
-    # Batches 4 to 7 are skipped. After the last of them, the model's statistics are sound again.
+    # Batch 5 is bad, and its window is skipped. No hook ever sees statistics that are not finite.
     average = history[0]['norm.running_var']
-    for index in (1, 2, 3, 7, 8, 9, 10, 11):
-        average = average.lerp(history[index]['norm.running_var'], 0.2)
+    for weights in history[1:]:
+        average = average.lerp(weights['norm.running_var'], 0.2)
+    assert history[7]['norm.running_var'].equal(history[3]['norm.running_var'])
     assert read(tmp_path / 'iter_12.pth')[0]['norm.running_var'].equal(average)
 
 

@@ -6,14 +6,13 @@ import torch
 from torch import nn
 
 from mmoptim_ext import GroupedOptimWrapperConstructor
-from mmoptim_ext.kernels import fused
-from mmoptim_ext.optimizers import lamb_update
-from mmoptim_ext.update.controller import Controller
+from mmoptim_ext.kernels import routes
+from mmoptim_ext.kernels import steps as stepping
 
 HAS_CPU_KERNELS = hasattr(torch, '_fused_adagrad_')
 DEVICES = [
     pytest.param('cpu', marks=pytest.mark.skipif(not HAS_CPU_KERNELS, reason='no fused kernels')),
-    pytest.param('cuda', marks=pytest.mark.skipif(not torch.cuda.is_available(), reason='no GPU')),
+    'cuda',
 ]
 OPTIMIZERS = {
     'AdamW': dict(amsgrad=True),
@@ -66,11 +65,15 @@ def train(model, wrapper, steps):
     return odd
 
 
+def plain_kind(job, *args):
+    job.routes = ()
+    return routes.Job.kind_of(job, *args)
+
+
 def plainly_trained(name, device, monkeypatch, steps):
     with monkeypatch.context() as patch:
-        patch.setattr(lamb_update, '_kernel_works', lambda *_: False)
+        patch.setattr(stepping.Stepper, 'kind_of', plain_kind)
         model, wrapper = build(name, device)
-        Controller.of(wrapper).detach()
         train(model, wrapper, steps)
     return model
 
@@ -90,22 +93,6 @@ def test_every_call_would_pass_on_cuda(name, device, layout, monkeypatch):
         assert odd or layout == torch.channels_last
         assert sum(map(len, calls)) == len([*model.parameters()]) - 1  # all but the empty one
     assert_close(model, plainly_trained(name, device, monkeypatch, range(3)))
-
-
-def test_a_refused_call_takes_the_plain_step(name, device, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise RuntimeError('must have same dtype, device, and layout')
-
-    model, wrapper = build(name, device)
-    if name != 'FastLamb' and Controller.of(wrapper).kernel is None:
-        pytest.skip('this torch has no such kernel')
-    train(model, wrapper, range(2))
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match='plain step: must have'):
-        for kernel in ('adam', 'adagrad', 'sgd'):
-            patch.setattr(fused, kernel, refuse)
-        train(model, wrapper, [2])
-    train(model, wrapper, [3])
-    assert_close(model, plainly_trained(name, device, monkeypatch, range(4)))
 
 
 def test_autograd_notices_a_step_between_forward_and_backward(name, device):

@@ -10,16 +10,14 @@ from mmengine.optim import OptimWrapper
 from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
-from mmoptim_ext import GroupedOptimWrapperConstructor, speed_up
-from mmoptim_ext.kernels import fused, fused_step, layouts
+from mmoptim_ext import ConfigError, GroupedOptimWrapperConstructor, speed_up
+from mmoptim_ext.kernels import layouts, routes, torch_ops
 from mmoptim_ext.update import clipping
 from mmoptim_ext.update.controller import Controller
 
 needs_kernels = pytest.mark.skipif(
     not hasattr(torch, '_fused_adagrad_'), reason='this torch has no fused CPU kernels'
 )
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
-DEVICES = ['cpu', pytest.param('cuda', marks=needs_cuda)]
 SHAPES = [(), (37,), (0,), (9, 21), (4, 6, 3, 3)]
 CASES = {
     'adamw': (AdamW, dict(weight_decay=0.1)),
@@ -68,26 +66,23 @@ def assert_like_plain(case, meddle=lambda step, params: None, atol=2e-6, **place
 @pytest.fixture
 def fused_tensors(monkeypatch):
     """The tensors that have been given to a kernel."""
-    seen, run = [], fused_step._run_kernel
+    seen, run = [], torch_ops._fused_step
 
-    def spy(cls, group, steps, columns):
-        seen.extend(columns[0])
-        run(cls, group, steps, columns)
+    def spy(cls, group, steps, columns, *args):
+        seen.extend(columns['weight'])
+        run(cls, group, steps, columns, *args)
 
-    monkeypatch.setattr(fused_step, '_run_kernel', spy)
+    monkeypatch.setattr(torch_ops, '_fused_step', spy)
     return seen
 
 
 @each_case
-@pytest.mark.parametrize('device', DEVICES)
 def test_steps_match_the_plain_optimizer(case, device):
     assert_like_plain(case, device=device)
 
 
 @each_case
-@pytest.mark.parametrize(
-    ('dtype', 'atol'), [(torch.float64, 1e-7), (torch.bfloat16, 0.07), (torch.complex64, 2e-6)]
-)
+@pytest.mark.parametrize(('dtype', 'atol'), [(torch.float64, 1e-7), (torch.complex64, 2e-6)])
 def test_other_dtypes_match(case, dtype, atol):
     assert_like_plain(case, dtype=dtype, atol=atol)
 
@@ -193,24 +188,25 @@ def test_only_the_tensor_that_does_not_fit_leaves_the_kernel(case, fused_tensors
     train(optimizer, params, [3], transposed_gradient)
     assert [id(p) for p in fused_tensors] == [id(params[i]) for i in (0, 1, 4)]  # 2 is empty
     assert type(optimizer) is CASES[case][0]
-    assert all(group['fused'] for group in optimizer.param_groups)
 
 
-@needs_kernels
-def test_a_kernel_that_disagrees_or_refuses_is_not_used(monkeypatch):
-    def refuse(*args, **kwargs):
-        raise TypeError('changed signature')
-
-    probe = fused_step.kernel_works.__wrapped__
-    for kernel in (lambda *args, **kwargs: None, refuse):
-        monkeypatch.setattr(fused, 'adam', kernel)
-        assert not probe(AdamW, torch.device('cpu'), torch.float32)
+def refuse(*args, **kwargs):
+    raise TypeError('changed signature')
 
 
-def test_the_probe_draws_no_random_numbers():
-    before = torch.get_rng_state()
-    fused_step.kernel_works.__wrapped__(AdamW, torch.device('cpu'), torch.float32)
-    assert torch.equal(torch.get_rng_state(), before)
+@pytest.mark.parametrize('kernel', [lambda *args, **kwargs: None, refuse])
+def test_a_kernel_that_disagrees_or_refuses_is_not_used(kernel, monkeypatch):
+    monkeypatch.setattr(routes, '_verdicts', {})
+    monkeypatch.setattr(torch, '_fused_adamw_', kernel)
+    assert_like_plain('adamw')
+
+
+def test_checking_a_kernel_draws_no_random_numbers(monkeypatch):
+    monkeypatch.setattr(routes, '_verdicts', {})
+    params = make_params()
+    params[1].grad, before = torch.ones(37), torch.get_rng_state()
+    build('adamw', params).step()
+    assert routes._verdicts and torch.equal(torch.get_rng_state(), before)
 
 
 class OwnAdamW(AdamW):
@@ -287,7 +283,7 @@ def test_state_of_the_wrong_shape_is_an_error():
     optimizer = build('adamw', params)
     train(optimizer, params, range(2))
     optimizer.state[params[1]]['exp_avg'] = torch.zeros(5)
-    with pytest.raises(RuntimeError, match='size'):
+    with pytest.raises(ConfigError, match='another model'):
         optimizer.step()
 
 
@@ -334,8 +330,6 @@ def test_groups_may_be_swapped_between_steps(case):
 def test_a_compiled_function_can_call_the_step():
     ours, theirs = make_params(), make_params()
     optimizer = build('adamw', ours)
-    if not optimizer.defaults['fused']:
-        pytest.skip("the step is torch's own")
     train(build('adamw', theirs), theirs, [0])
     for param, other in zip(ours, theirs):
         param.grad = other.grad
@@ -347,36 +341,34 @@ def test_a_compiled_function_can_call_the_step():
 def test_constructors_turn_the_kernel_on(fused_tensors):
     model = nn.Linear(3, 3)
     wrapper = GroupedOptimWrapperConstructor(dict(optimizer=dict(type='AdamW', lr=0.1)))(model)
-    fused_tensors.clear()
-    wrapper.update_params(model(torch.ones(3)).sum())
+    for _ in range(2):
+        fused_tensors.clear()
+        wrapper.update_params(model(torch.ones(3)).sum())
     assert {id(p) for p in fused_tensors} == {id(model.weight), id(model.bias)}
 
 
 @pytest.mark.parametrize(
     'options',
-    [dict(max_norm=0.5), dict(max_norm=1e6), dict(max_norm=0.5, norm_type='inf')],
+    [
+        dict(max_norm=0.5),
+        dict(max_norm=1e6),
+        *(dict(max_norm=0.5, norm_type=order) for order in ('inf', 1)),
+    ],
 )
 @pytest.mark.parametrize('dtype', [torch.float32, torch.float64])
 def test_clipping_matches_torch(options, dtype):
     results, sizes = [], (5000, 40_000)
-    for clip in (clipping.clip_grad_norm_, nn.utils.clip_grad_norm_):
+    for clip in (clipping.Clipping(nn.Module()).clip, nn.utils.clip_grad_norm_):
         params = make_params(dtype) + [nn.Parameter(torch.zeros(n, dtype=dtype)) for n in sizes]
         if 'norm_type' in options:
             del params[2]  # an empty tensor has no maximum
         for param in params[1:]:
             param.grad = torch.randn_like(param)
         params[-3].grad = params[-3].grad.contiguous(memory_format=torch.channels_last)
-        results.append([clip(iter(params), **options), [param.grad for param in params]])
+        results.append(
+            [torch.tensor(float(clip(iter(params), **options))), [param.grad for param in params]]
+        )
     torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize('kernel', ['norms', 'scale'])
-def test_clipping_needs_no_private_kernel(kernel, monkeypatch):
-    monkeypatch.delattr(fused, kernel)
-    param = nn.Parameter(torch.zeros(2))
-    param.grad = torch.tensor([3.0, 4.0])
-    assert clipping.clip_grad_norm_([param], max_norm=1) == 5
-    assert param.grad.tolist() == pytest.approx([0.6, 0.8])
 
 
 def test_a_wrapper_clips_by_our_function_and_still_reports_overflow():

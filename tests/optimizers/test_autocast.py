@@ -12,7 +12,6 @@ from mmoptim_ext.optimizers import autocast
 
 HAS_SCALER = hasattr(torch.amp, 'GradScaler')
 needs_scaler = pytest.mark.skipif(not HAS_SCALER, reason='this torch has no scaler for the CPU')
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason='needs a GPU')
 
 
 def make_model():
@@ -52,7 +51,7 @@ def assert_same_weights(model, other, atol=0):
         ('float32', 'cpu', torch.float32),
         ('float64', 'cpu', torch.float32),
         pytest.param('float16', 'cpu', torch.float16, marks=needs_scaler),
-        pytest.param(None, 'cuda', torch.float16, marks=needs_cuda),
+        (None, 'cuda', torch.float16),
     ],
 )
 def test_the_forward_pass_runs_in_the_dtype(dtype, device, expected):
@@ -187,7 +186,7 @@ def test_float16_weights_cannot_be_scaled():
         wrap(make_model().half())
 
 
-@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=needs_cuda)])
+@pytest.mark.parametrize('device', ['cpu', 'cuda'])
 def test_bfloat16_weights_train_with_the_default_loss_scale(device, monkeypatch):
     def as_on_cuda(grads, *_):
         raise NotImplementedError(f'not implemented for {grads[0].dtype}')

@@ -7,39 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
+from formulas import by_pieces, by_the_formulas, error
 from torch import nn
-from toy_runs import Messages
 
 from benchmarks.step.measure import peak_megabytes
 from mmoptim_ext import ConfigError, FastMuon
-from mmoptim_ext.optimizers import muon, newton_schulz
-
-DEFAULTS = dict(lr=1e-3, weight_decay=0.01, momentum=0.95, nesterov=True, ns_steps=5, scale='adamw')
-
-
-def by_the_formulas(weight, grads, **options):
-    lr, decay, momentum, nesterov, steps, scale = (DEFAULTS | options).values()
-    w, m = weight.detach().double().flatten(1), 0
-    rows, columns = w.shape
-    s = dict(
-        adamw=0.2 * max(rows, columns) ** 0.5,
-        original=max(1, rows / columns) ** 0.5,
-        spectral=(rows / columns) ** 0.5,
-    )[scale]
-    for grad in grads:
-        g = grad.double().flatten(1)
-        m = momentum * m + (1 - momentum) * g
-        u = momentum * m + (1 - momentum) * g if nesterov else m
-        x = (u.T if rows > columns else u) / max(u.norm(), 1e-7)
-        for _ in range(steps):
-            a = x @ x.T
-            x = 3.4445 * x + (-4.7750 * a + 2.0315 * a @ a) @ x
-        w = (1 - lr * decay) * w - lr * s * (x.T if rows > columns else x)
-    return w.view(weight.shape)
-
-
-def error(found, expected):
-    return float((found.detach().double() - expected).norm() / expected.norm())
+from mmoptim_ext.kernels import muon, newton_schulz
 
 
 def run(optimizer, weights, grads):
@@ -62,6 +35,11 @@ def mixed(dtype=torch.float32):
     return weights, [torch.randn(6, *shape) for shape in shapes]
 
 
+def on_mixed(weights, **options):
+    sides = [dict(params=weights[0:4:2] + weights[3:4]), dict(params=weights[1::3], use_muon=False)]
+    return FastMuon(sides, **options)
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
@@ -70,7 +48,7 @@ def seed():
 @pytest.mark.parametrize('case', range(12))
 @pytest.mark.parametrize(('dtype', 'limit'), [(torch.float32, 2e-4), (torch.float64, 1e-10)])
 def test_random_groups_follow_the_formulas(case, dtype, limit, monkeypatch):
-    monkeypatch.setattr(muon, '_BATCH', 300)  # so that batches are split
+    monkeypatch.setattr(muon, '_CPU_CHUNK', 300)  # so that batches are split
     draw = random.Random(case)
     shapes = [[draw.randint(2, 14) for _ in range(draw.choice([2, 2, 3, 4]))] for _ in range(2)]
     options = [
@@ -98,23 +76,10 @@ def test_matrices_that_are_multiplied_in_blocks_follow_the_formulas(shape):
     assert error(first_update(grad, ns_dtype='float32'), by_the_formulas(0 * grad, [grad])) < 2e-5
 
 
-def by_pieces(weight, grads, split=1, stacked=False, transposed=False, **options):
-    """Apply the formulas to each matrix in a weight, as if it were a weight of its own."""
-    if stacked:
-        experts = zip(weight, grads.transpose(0, 1))
-        return torch.stack([by_pieces(*e, split, False, transposed, **options) for e in experts])
-    if transposed:
-        flipped = by_pieces(weight.transpose(0, 1), grads.transpose(1, 2), split, **options)
-        return flipped.transpose(0, 1)
-    sizes = [len(weight) // split] * split if isinstance(split, int) else split
-    pieces = zip(weight.split(sizes), grads.split(sizes, 1))
-    return torch.cat([by_the_formulas(w.contiguous(), g, **options) for w, g in pieces])
-
-
 @pytest.mark.parametrize('case', range(8))
 @pytest.mark.parametrize(('dtype', 'limit'), [(torch.float32, 2e-4), (torch.float64, 1e-10)])
 def test_split_and_stacked_weights_equal_separate_matrices(case, dtype, limit, monkeypatch):
-    monkeypatch.setattr(muon, '_BATCH', 100)  # so that one weight's pieces span several batches
+    monkeypatch.setattr(muon, '_CPU_CHUNK', 100)  # so that one weight's pieces span several batches
     draw, starts, options = random.Random(case), [], []
     for _ in range(8):
         own = dict(
@@ -142,22 +107,6 @@ def test_pieces_share_a_batch_with_whole_matrices_of_their_shape():
     with mock.patch.object(muon, 'orthogonalize', wraps=muon.orthogonalize) as spy:
         run(optimizer, weights, [torch.randn(1, *shape) for shape in layouts])
     assert [call.args[0].shape for call in spy.call_args_list] == [(9, 4, 4)]
-
-
-def test_a_step_makes_no_tensor_from_python_numbers():
-    """On a GPU, each would be a copy from the host that waits for the device."""
-    called = set()
-
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            called.add(function.__name__)
-            return function(*args, **kwargs or {})
-
-    weight = nn.Parameter(torch.zeros(12, 4))
-    optimizer, weight.grad = FastMuon([weight], split=3), torch.randn(12, 4)
-    with Watch():
-        optimizer.step()
-    assert 'bmm' in called and not called & {'tensor', 'new_tensor', 'as_tensor', 'item', 'tolist'}
 
 
 @pytest.mark.parametrize('ns_dtype', ['float32', 'bfloat16'])
@@ -258,14 +207,11 @@ def test_the_other_groups_follow_torchs_adamw_through_the_fused_kernel():
     assert calls >= 6 or torch.__version__ < '2.4'  # which has no kernel for a CPU
 
 
-def test_with_no_use_muon_the_shape_decides_and_a_warning_names_the_cure():
-    weights, grads = mixed()
-    with Messages() as messages:
-        optimizer = FastMuon(weights)
-    assert 'GroupedOptimWrapperConstructor' in messages.text
-    run(optimizer, weights, grads)
-    has_muon = ['momentum_buffer' in optimizer.state[weight] for weight in weights]
-    assert has_muon == [True, False, True, True, False]
+def test_a_whole_model_with_no_use_muon_is_refused():
+    weights, _ = mixed()
+    for params in weights, [dict(params=[weight]) for weight in weights]:
+        with pytest.raises(ConfigError, match='GroupedOptimWrapperConstructor'):
+            FastMuon(params)
 
 
 def test_a_closure_runs_and_a_tensor_with_no_gradient_is_left_alone():
@@ -293,16 +239,17 @@ def test_a_half_precision_weight_is_rounded_once(dtype):
 @pytest.mark.parametrize('way', ['state_dict', 'deepcopy', 'pickle'])
 def test_a_copy_goes_on_exactly_with_float32_momentum(way, dtype):
     weights, grads = mixed(dtype)
-    optimizer = FastMuon(weights, lr=0.1)
+    optimizer = on_mixed(weights, lr=0.1)
     run(optimizer, weights, grads)
     if way == 'state_dict':
-        other = FastMuon(copy.deepcopy(weights))
+        other = on_mixed(copy.deepcopy(weights))
         other.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     else:
         other = (
             copy.deepcopy(optimizer) if way == 'deepcopy' else pickle.loads(pickle.dumps(optimizer))
         )
-    copies = other.param_groups[0]['params']
+    both = [param for group in other.param_groups for param in group['params']]
+    copies = [both[index] for index in (0, 3, 1, 2, 4)]
     assert other.state[copies[0]]['momentum_buffer'].dtype is torch.float32
     run(optimizer, weights, grads)
     run(other, copies, grads)
@@ -321,7 +268,7 @@ def test_a_tensor_that_changes_sides_starts_afresh():
 
 def test_saved_tensors_share_no_memory():
     weights, grads = mixed()
-    run(optimizer := FastMuon(weights), weights, grads)
+    run(optimizer := on_mixed(weights), weights, grads)
     saved = [t for state in optimizer.state_dict()['state'].values() for t in state.values()]
     assert len({t.untyped_storage().data_ptr() for t in saved}) == len(saved) == 9
 
@@ -329,12 +276,13 @@ def test_saved_tensors_share_no_memory():
 @pytest.mark.skipif(torch.__version__ < '2.4', reason='the profiler has other names')
 @pytest.mark.parametrize('shape', [(16, 16), (16, 64), (192, 192)])
 def test_scratch_memory_is_bounded_whatever_the_depth(shape, monkeypatch):
-    monkeypatch.setattr(muon, '_BATCH', 4096)
+    monkeypatch.setattr(muon, '_CPU_CHUNK', 4096)
     peaks = []
     for depth in (32, 96) if shape[0] == 16 else (2, 4):
         weights = [nn.Parameter(torch.ones(shape)) for _ in range(depth)]
         run(optimizer := FastMuon(weights), weights, torch.randn(depth, 1, *shape))
-        peaks.append(peak_megabytes(copy.copy(optimizer).step) * 2**20)  # a copy has none yet
+        optimizer.stepper = muon.MuonStep()  # which has no scratch yet
+        peaks.append(peak_megabytes(optimizer.step) * 2**20)
     assert peaks[0] == peaks[1] < 10 * 4 * max(4096, shape[0] * shape[1])
 
 
@@ -351,7 +299,7 @@ def test_scratch_memory_is_bounded_whatever_the_depth(shape, monkeypatch):
         dict(scale='rms'),
         dict(scale=0.2),
         dict(use_muon='yes'),
-        dict(ns_dtype='float16'),
+        dict(ns_dtype='half'),
         dict(split=0),
         dict(split=3),
         dict(split=[1, 2]),

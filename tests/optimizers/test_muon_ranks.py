@@ -15,7 +15,7 @@ from torch import nn
 from toy_runs import Messages, ToyNet, assert_same_weights, build, update
 
 from mmoptim_ext import ConfigError, FastMuon, ZeroShardedOptimizer
-from mmoptim_ext.optimizers import muon
+from mmoptim_ext.kernels import muon
 
 MUON = dict(type='FastMuon', lr=0.01, weight_decay=0.1)
 CLIP = dict(clip_grad=dict(max_norm=0.5))

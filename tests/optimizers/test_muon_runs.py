@@ -4,8 +4,11 @@ import copy
 
 import pytest
 import torch
+from mmengine.optim import ConstantMomentum
 from test_muon import by_the_formulas, error
-from toy_runs import ToyNet, assert_same_weights, build, loader, log_of, optim, train, update
+from toy_runs import ToyNet, assert_same_weights, build, loader, optim, train, update
+
+from mmoptim_ext import FastMuon
 
 MUON = dict(type='FastMuon', lr=0.01, weight_decay=0.1)
 SCHEDULES = [
@@ -62,13 +65,23 @@ def test_a_run_with_everything_learns_and_resumes_exactly(tmp_path):
     assert whole.model.eval()(**batch)['loss'] < 0.5 * ToyNet()(**batch)['loss']
 
 
-@pytest.mark.parametrize('is_scheduled', [False, True])
-def test_a_momentum_schedule_that_misses_adamw_is_warned_of_once(is_scheduled, tmp_path):
-    schedule = dict(type='CosineAnnealingMomentum', eta_min=0.8) if is_scheduled else None
-    runner = train(tmp_path, optim_wrapper=optim(optimizer=MUON), param_scheduler=schedule)
-    assert log_of(runner).count("AdamW's `betas[0]` stays constant") == is_scheduled
-    groups = runner.optim_wrapper.optimizer.param_groups
-    assert all(g['betas'][0] == 0.9 and (g['momentum'] < 0.9) == is_scheduled for g in groups)
+def test_a_momentum_schedule_moves_both_momenta():
+    model = ToyNet()
+    wrapper = build(model, optimizer=MUON)
+    ConstantMomentum(wrapper, factor=0.5, by_epoch=False, end=5)
+    wrapper.backward(sum(param.sum() for param in model.parameters()))
+    wrapper.step()
+    state = wrapper.optimizer.state
+    assert state[model.blocks[0].weight]['momentum_buffer'].mean() == pytest.approx(1 - 0.95 / 2)
+    assert state[model.head.weight]['exp_avg'].mean() == pytest.approx(1 - 0.9 / 2)
+
+
+def test_and_so_does_one_of_torchs():
+    weight = torch.nn.Parameter(torch.zeros(2, 2))
+    optimizer, weight.grad = FastMuon([weight]), torch.ones(2, 2)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, base_momentum=0.5, max_momentum=0.75)
+    optimizer.step()
+    assert optimizer.state[weight]['momentum_buffer'].mean() == pytest.approx(0.25)
 
 
 def test_a_held_matrix_neither_moves_nor_gathers_momentum():

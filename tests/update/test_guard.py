@@ -44,9 +44,9 @@ def skipped(wrapper):
         CLIP,
         CLIP | AMP,
         CLIP | dict(accumulative_counts=2),
-        dict(skip_bad_updates=True),
-        dict(skip_bad_updates=True, **AMP),
-        dict(skip_bad_updates=True, clip_grad=dict(type='value', clip_value=1)),
+        {},
+        AMP,
+        dict(clip_grad=dict(type='value', clip_value=1)),
     ],
 )
 @pytest.mark.parametrize('place', [0, 1])
@@ -63,9 +63,9 @@ def test_a_bad_batch_leaves_no_trace(optimizer, options, place):
     assert MessageHub.get_current_instance().get_scalar('train/skipped_updates').current() == 1
 
 
-@pytest.mark.parametrize('options', [{}, CLIP | dict(skip_bad_updates=False)])
-def test_it_is_off_unless_asked_for_or_the_norm_is_at_hand(options):
-    assert trained([math.nan], **options)[0].head.weight.isnan().all()
+@pytest.mark.parametrize('options', [{}, CLIP])
+def test_it_can_be_turned_off(options):
+    assert trained([math.nan], skip_bad_updates=False, **options)[0].head.weight.isnan().all()
 
 
 def test_too_many_in_a_row_stop_the_run_and_name_the_tensor():
@@ -103,6 +103,17 @@ def test_a_scalers_search_does_not_count(options, fused):
 
 
 @needs_scaler
+@pytest.mark.parametrize('optimizer', ['AdamW', 'RMSprop'])
+@pytest.mark.parametrize('options', [{}, CLIP, dict(clip_grad=dict(type='value', clip_value=1))])
+@pytest.mark.parametrize(('scale', 'is_skipped'), [(2.0**80, False), (2.0**127, True)])
+def test_a_large_scale_skips_only_what_overflows(optimizer, options, scale, is_skipped):
+    """Under bfloat16 a dynamic scale keeps growing, until the scaled norm would overflow."""
+    model, wrapper = trained([30], optimizer, **AMP, loss_scale=dict(init_scale=scale), **options)
+    assert torch.equal(model.head.weight, NormNet().head.weight) == is_skipped
+    assert skipped(wrapper) == 0
+
+
+@needs_scaler
 def test_under_a_scaler_and_a_fused_optimizer_a_bad_batch_still_counts():
     model, wrapper = trained([1, math.nan, 1], arguments=dict(fused=True), **AMP, **CLIP)
     assert skipped(wrapper) == 1
@@ -129,7 +140,7 @@ def test_one_ranks_bad_batch_is_skipped_on_all():
 
 if __name__ == '__main__':
     torch.distributed.init_process_group('gloo')
-    for options in (CLIP, CLIP | AMP):
+    for options in ({}, CLIP, CLIP | AMP):
         model = torch.nn.parallel.DistributedDataParallel(NormNet(), broadcast_buffers=False)
         wrapper = build(model, 'MAR', dict(type='AdamW', lr=0.01, weight_decay=0.1), options)
         feed(model, wrapper, 1, math.nan if torch.distributed.get_rank() else 1, 1)

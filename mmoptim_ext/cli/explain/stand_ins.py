@@ -5,16 +5,24 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ...compat import pretrained
 from ...grouping.tensors import class_names
-from ...registry import lookup
+from ...registry import class_name, lookup
 
 _GPU_WRAPPERS = {f'{name}OptimWrapper' for name in ('Amp', 'Apex', 'ColossalAI', 'DeepSpeed')}
-_WRAPPER_KEYS = ('constructor', 'optimizer', 'paramwise_cfg', 'accumulative_counts', '_scope_')
+_WRAPPER_KEYS = (
+    'constructor',
+    'optimizer',
+    'paramwise_cfg',
+    'accumulative_counts',
+    'master_weights',
+    '_scope_',
+)
 _GPU_OPTIONS = ('fused', 'capturable')
 _ZERO_OPTIONS = ('process_group', 'parameters_as_bucket_view', 'overlap_with_ddp')
 
@@ -48,6 +56,10 @@ def may_need_weights(error: BaseException) -> bool:
     return from_torch or (error.__cause__ is not None and may_need_weights(error.__cause__))
 
 
+class _Engine(OptimWrapper):
+    engine_name = 'this engine'  # it keeps float32 weights itself
+
+
 def _needs_gpu(wrapper_type: Any) -> bool:
     if wrapper_type in _GPU_WRAPPERS:  # some are registered only if their library is installed
         return True
@@ -66,4 +78,6 @@ def for_cpu(cfg: Any) -> Any:
     if 'optimizer_type' in optimizer:  # ZeRO passes its groups on to the optimizer that it shards
         optimizer['type'] = optimizer.pop('optimizer_type')
     keys = _WRAPPER_KEYS if _needs_gpu(cfg.get('type')) else list(cfg)
-    return same_type({key: cfg[key] for key in keys if key in cfg} | {'optimizer': optimizer})
+    kept = {key: cfg[key] for key in keys if key in cfg} | {'optimizer': optimizer}
+    is_engine = class_name(cfg.get('type', '')).startswith(('ColossalAI', 'DeepSpeed'))
+    return same_type(kept | ({'type': _Engine} if is_engine else {}))

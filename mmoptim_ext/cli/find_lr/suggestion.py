@@ -67,7 +67,7 @@ def _advice_without_a_fall(curve: Curve) -> str:
     if diverged and not has_risen and not has_diverged(losses):
         return (
             f'The loss stops being finite after lr {lrs[-1]:.2g}, with no rise before that. If a '
-            'bad batch is the cause, set optim_wrapper.skip_bad_updates=True. Else lower --start.'
+            'bad batch is the cause, use our constructors, which skip it. Else lower --start.'
         )
     if not diverged and not has_risen:
         return (

@@ -6,10 +6,12 @@ Gram form. All of those matrices are symmetric, so the blocks above the diagonal
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .routes import passes, triton_for
 from .scratch import Scratch
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -30,9 +32,7 @@ def orthogonalize(
     """
     _, rows, columns = matrices.shape
     like = matrices.shape, dtype, matrices.device
-    # The norm is taken row by row, as one long float32 sum is both slower and less exact.
-    norms = matrices.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
-    x = matrices.div_(norms.clamp_(min=1e-7))
+    x = _normalize(matrices)
     if x.dtype is not dtype:
         x = scratch['x'].take(*like)[0].copy_(x)
     spare, is_wide = scratch['spare'].take(*like)[0], rows < columns
@@ -56,6 +56,68 @@ def orthogonalize(
         left, right = (q.mT, x) if is_wide else (x, q)
         x, spare = torch.bmm(left, right, out=spare), x
     return x if x.dtype is matrices.dtype else matrices.copy_(x)
+
+
+def _normalize(matrices: Tensor) -> Tensor:
+    # The norm is taken row by row, as one long float32 sum is both slower and less exact.
+    norms = matrices.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
+    return matrices.div_(norms.clamp_(min=1e-7))
+
+
+def orthogonalize_half(matrices: Tensor, steps: int) -> Tensor:
+    """Take the steps in float16, for a GPU. A float16 batch is already divided by its norms.
+
+    Here aI is kept out of Z, which would round away the rest of its diagonal. The Gram form takes a
+    run of two steps and then runs of three, as in Dao-AILab's gram-newton-schulz.
+    """
+    if matrices.dtype is not torch.float16:
+        return matrices.copy_(orthogonalize_half(_normalize(matrices).half(), steps))
+    x, (short, long) = matrices, sorted(matrices.shape[1:])
+    is_wide, is_oblong, done = x.shape[1] <= x.shape[2], 2 * long > 3 * short, 0
+    while done < steps:
+        run = min(3 if done else 2, steps - done) if is_oblong else 1
+        r = _symmetric(x, x.mT) if is_wide else _symmetric(x.mT, x)
+        q = z = _symmetric(r, r, r, _B, _C)
+        if run > 1:
+            q = z.clone()
+            q.diagonal(dim1=1, dim2=2).add_(_A)
+        for _ in range(1, run):
+            y = _symmetric(r, z, r, _A)
+            r = _symmetric(z, y, y, _A)
+            z = _symmetric(r, r, r, _B, _C)
+            q = _symmetric(q, z, q, _A)
+        pair = (q, x) if is_wide else (x, q.mT)
+        x = torch.bmm(*pair) if run > 1 else torch.baddbmm(x, *pair, beta=_A)
+        done += run
+    return x
+
+
+def _symmetric(
+    left: Tensor, right: Tensor, added: Tensor | None = None, beta: float = 0, alpha: float = 1
+) -> Tensor:
+    """Return beta * added + alpha * left @ right, which is known to be symmetric."""
+    triton: Any = triton_for(left.device)
+    if triton and triton.takes_product(left) and _has_products(left.device):
+        return triton.symmetric_product(left, right, added, beta, alpha)
+    if added is None:
+        return torch.bmm(left, right)
+    return torch.baddbmm(added, left, right, beta=beta, alpha=alpha)
+
+
+def _has_products(device: torch.device) -> bool:
+    def trial(route: str) -> list[Tensor]:
+        generator, triton = torch.Generator().manual_seed(0), triton_for(device)
+        x = (
+            torch.randn(2, 256, 256, generator=generator, device='cpu').to(device, torch.float16)
+            / 16
+        )
+        square = x + x.mT
+        cases = (x, x.mT, None), (x.mT, x, None), (square, square, square)
+        if route == 'triton' and triton:
+            return [triton.symmetric_product(*case, 2, 0.5).float() for case in cases]
+        return [a.float() @ b.float() / 2 + (0 if c is None else 2 * c) for a, b, c in cases]
+
+    return passes(('symmetric', device), 'triton', trial, 2e-3)
 
 
 def _runs(steps: int, x: Tensor) -> list[int]:

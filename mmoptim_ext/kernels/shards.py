@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compat.deepspeed import is_zero3_shard
 from ..compat.fsdp import is_dtensor, is_flat_view
+from .layouts import PLAIN_TYPES
 
 
 def holders(param: Any, known: Mapping[Tensor, Any]) -> tuple[Any, ...]:
@@ -34,17 +35,22 @@ def local(tensor: Any, param: Any) -> Tensor:
     if not is_dtensor(tensor):
         return tensor
     if tensor.placements != param.placements:  # a gradient that is still a partial sum
-        tensor = tensor.redistribute(param.device_mesh, param.placements)
-    return tensor.to_local()
+        return tensor.redistribute(param.device_mesh, param.placements).to_local()
+    return tensor._local_tensor  # `to_local` takes many times as long
 
 
-def add_up(values: Tensor, groups: tuple[Any, ...]) -> Tensor:
-    """Return the sum of `values` over the processes of all `groups`."""
+def locals_of(tensors: list[Tensor], params: list[Tensor]) -> list[Tensor]:
+    is_plain = PLAIN_TYPES.issuperset(map(type, params))
+    return tensors if is_plain else [*map(local, tensors, params)]
+
+
+def add_up(values: Tensor, groups: tuple[Any, ...], op: str = 'SUM') -> Tensor:
+    """Return the sum, or another reduction, of `values` over the processes of all `groups`."""
     device = values.device
     for group in groups:
         if values.is_cpu and dist.get_backend(group) == 'nccl':  # offloaded parameters
             values = values.to(torch.cuda.current_device())
-        dist.all_reduce(values, group=group)
+        dist.all_reduce(values, getattr(dist.ReduceOp, op), group)
     return values.to(device)
 
 

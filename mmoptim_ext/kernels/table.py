@@ -1,0 +1,149 @@
+"""The table of tensors: rows sorted into batches, each of which one back end takes at once.
+
+Flat weights and gradients would need no table. But that takes over the model's memory: `.to()`,
+`zero_grad` and DDP's buckets would undo it, and no tensor could go without a gradient.
+"""
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import layouts
+from .scratch import Scratch
+
+Group = dict[str, Any]
+#: Some of 'weight', 'grad', 'remainder', and the moments 'first', 'second' and 'third'.
+Columns = dict[str, list[Tensor]]
+MOMENTS = 'first', 'second', 'third'
+#: Fills a place in a column that its row does not use.
+ABSENT = torch.empty(0, device='cpu')
+
+
+class Kind(NamedTuple):
+    """What the rows of a batch share.
+
+    Attributes:
+        route: 'triton', 'fused' for torch's fused kernels, or 'plain' for its public operations.
+        widens: The arithmetic is float32, and the weights are not.
+        holders: The process groups over which the tensors are split, if that matters to the job.
+    """
+
+    route: str
+    device: torch.device
+    dtype: torch.dtype
+    columns: tuple[str, ...]
+    widens: bool
+    holders: tuple
+
+
+class Batch:
+    """Rows of one kind. Only the copies that `filled` makes hold tensors, so none is kept alive.
+
+    Attributes:
+        rows: Their indices in the table.
+        runs: Slices of the rows that the job has given one label.
+        owners: Each row's group.
+        counts: Each row's number of steps, and `steps` has a view of each.
+        has_odd_strides: Alike tensors differ in the stride of a dimension of size 1.
+        memo, scratch: What the back end keeps between steps.
+    """
+
+    columns: Columns
+    counts: Tensor | None = None
+    steps: Sequence[Tensor] = ()
+
+    def __init__(self, kind: Kind, runs: list[list[int]], table: Columns, owners: list[int]):
+        self.kind, self.rows, self.runs = kind, [*chain(*runs)], list[slice]()
+        for run in runs:
+            start = self.runs[-1].stop if self.runs else 0
+            self.runs.append(slice(start, start + len(run)))
+        self.owners = [owners[row] for row in self.rows]
+        self.sizes = [table[kind.columns[0]][row].numel() for row in self.rows]
+        self.memo: dict[Any, Any] = {}
+        self.scratch: dict[str, Scratch] = defaultdict(Scratch)
+        self.has_odd_strides = kind.route == 'fused' and any(
+            len({table[name][row].stride() for name in kind.columns}) > 1 for row in self.rows
+        )
+        self._is_whole = self.rows == [*range(len(owners))]
+
+    def filled(self, table: Columns) -> 'Batch':
+        batch = copy.copy(self)
+        batch.columns = {
+            name: table[name] if self._is_whole else [*map(table[name].__getitem__, self.rows)]
+            for name in self.kind.columns
+        }
+        return batch
+
+    def part(self, rows: slice) -> Columns:
+        return {name: column[rows] for name, column in self.columns.items()}
+
+    def chunks(self, limit: int) -> list[slice]:
+        """Cut the runs into slices of at most `limit` elements, or of one row."""
+        if limit not in self.memo:
+            self.memo[limit] = [*self._cut(limit)]
+        return self.memo[limit]
+
+    def _cut(self, limit: int) -> Iterator[slice]:
+        for run in self.runs:
+            start, total = run.start, 0
+            for row in range(run.start, run.stop):
+                if row > start and total + self.sizes[row] > limit:
+                    yield slice(start, row)
+                    start, total = row, 0
+                total += self.sizes[row]
+            yield slice(start, run.stop)
+
+    def pool_counts(self, states: list[dict]) -> None:
+        """Make the step counts views of one tensor, so that one addition advances all."""
+        counts = [states[row].get('step', 0) for row in self.rows]
+        move = functools.partial(torch.as_tensor, dtype=torch.float32)
+        device = self.kind.device
+        self.counts = torch.stack([move(c).to(device, non_blocking=True) for c in counts])
+        self.steps = self.counts.unbind()
+        for row, step in zip(self.rows, self.steps):
+            states[row]['step'] = step
+
+
+class Table:
+    """Remembers a sorting, which costs as much as a step, for as long as it holds."""
+
+    def __init__(self) -> None:
+        self.key: Any = None
+        self.has_remainders = False
+        self._batches: list[Batch] = []
+        self._same_layouts: Callable[..., bool] = lambda *_: False
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Table, ()  # a copy sorts its own tensors
+
+    def reuse(self, columns: Columns, key: Any) -> list[Batch] | None:
+        """Return the batches, or None if the key or the layout of any tensor has changed."""
+        if key != self.key or not self._same_layouts(*chain(*columns.values())):
+            return None
+        return [batch.filled(columns) for batch in self._batches]
+
+    def sort(
+        self, columns: Columns, places: Sequence[tuple[Kind, Hashable]], owners: list[int]
+    ) -> list[Batch]:
+        """Sort the rows by their `places`: a kind and a label. The caller then sets `key`."""
+        kinds: dict[Kind, dict] = defaultdict(lambda: defaultdict(list))
+        for row, (kind, label) in enumerate(places):
+            kinds[kind][label].append(row)
+        self.key, self._same_layouts = None, layouts.snapshot([*chain(*columns.values())])
+        self._batches = [Batch(k, [*runs.values()], columns, owners) for k, runs in kinds.items()]
+        # The plain route waits for the device, so it comes after the launches of the others.
+        self._batches.sort(key=lambda batch: batch.kind.route == 'plain' and not batch.kind.holders)
+        return self._batches
+
+
+def unpool_counts(saved_states: dict) -> None:
+    """Give each saved step count its own memory: some file formats refuse views of one tensor."""
+    for index, state in saved_states.items():
+        if isinstance(state, dict) and torch.is_tensor(state.get('step')):
+            saved_states[index] = state | {'step': state['step'].to('cpu', copy=True)}
