@@ -12,7 +12,7 @@ from .runners import replaced
 
 def group_timeout() -> timedelta:
     """`init_process_group` gives its time-out to the store, whatever the back end."""
-    return dist.distributed_c10d._get_default_store().timeout
+    return dist.distributed_c10d._get_default_store().timeout  # type: ignore[attr-defined]
 
 
 def ddp_modules(model: nn.Module) -> dict[str, DistributedDataParallel]:

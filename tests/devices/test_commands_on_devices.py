@@ -21,7 +21,7 @@ from toy_runs import (
 from mmoptim_ext.cli import main
 
 ADAMW = dict(type='AdamW', lr=0.01, weight_decay=0.1)
-WINDOWS = dict(clip_grad=dict(max_norm=0.5), accumulative_counts=4)
+WINDOWS = dict(clip_grad=dict(max_norm=0.5), accumulative_counts=2)
 TWO_EPOCHS = dict(train_cfg=dict(by_epoch=True, max_epochs=2))
 
 
