@@ -174,7 +174,7 @@ class User:
 
         def line_after(saves):
             is_displaced = not is_slip or any(save.kind == 'regular' for save in saves)
-            return [*line, *saves] if is_displaced else old_line
+            return [*line, *saves] if is_displaced else old_line[: old_line.index(old_tip) + 1]
 
         lines = [line_after(written)]
         if witness.changes >= witness.dies_at:  # the start or the last save may not yet count

@@ -182,7 +182,8 @@ class Folder:
         writer = Path(header.identity.get('work_dir', self.work_dir))
         if self.work_dir in header.path.parents or writer.resolve() == self.work_dir.resolve():
             return
-        if (writer / '.run.json').exists() or not self.pointer():  # or else it was moved here
+        is_new = self.start is None and not self.pointer()
+        if is_new or (writer / '.run.json').exists():  # or else that work dir was moved here
             raise ConfigError(
                 f'{header.path} belongs to the run in {writer}. Choose another out_dir, or a work '
                 'dir of another name.'
