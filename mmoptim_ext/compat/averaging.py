@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 
-def spectral_norms(module: nn.Module) -> Iterator[tuple[Tensor, int, nn.Module, str]]:
+def spectral_norms(module: nn.Module) -> Iterator[tuple[Any, int, nn.Module, str]]:
     """Yield the weight and `dim` of each, with the module and the name of its `u` and `v`.
 
     The name lacks that last letter. torch has an older and a newer implementation.

@@ -180,7 +180,7 @@ class WeightAverage(nn.Module):
     def swap_in(self, model: nn.Module, wholes: Iterable[tuple[Shadow, Tensor]]) -> None:
         """Put other values into the model, until `swap_out`. Every rank must call both."""
         reshard(model)
-        with _training(model):
+        with training_mode(model):
             for shadow in self.shadows:
                 if shadow.may_merge:  # merging and unmerging would leave rounding errors
                     self._keep(shadow)
@@ -196,7 +196,7 @@ class WeightAverage(nn.Module):
         if not self.set_aside:
             return
         reshard(model)
-        with _training(model):
+        with training_mode(model):
             while self.set_aside:
                 shadow, value = self.set_aside.popitem()
                 shadow.local().copy_(value)
@@ -218,7 +218,7 @@ def _singular_vectors(weight: Tensor, dim: int, u: Tensor) -> tuple[Tensor, Tens
 
 
 @contextlib.contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
+def training_mode(model: nn.Module) -> Iterator[None]:
     """In `train()` a model drops what it has cached or merged for eval mode from its weights."""
     modes = {module: module.training for module in model.modules()}
     model.train()

@@ -22,7 +22,7 @@ from ..checkpoints.files import EXTRA_TEMPLATE, RuinedWeights, fits, write_atomi
 from ..checkpoints.foresight import SAVING_EVENTS, checkpoint_hooks, may_save
 from ..compat.fsdp import local_share
 from ..compat.runners import replaced, replaced_function, saves_on_all_ranks
-from ..ema.average import _training
+from ..ema.average import training_mode
 from . import ranks
 from .handover import controllers
 from .part import RunPart
@@ -135,7 +135,7 @@ class Saving(RunPart):
             ranks.barrier()
         prepared = self._prepared(with_optimizer) if together else contextlib.nullcontext()
         model = self.runner.model  # in eval mode, it may have merged an adapter into its weights
-        unmerged = contextlib.nullcontext() if model.training else _training(model)
+        unmerged = contextlib.nullcontext() if model.training else training_mode(model)
         with prepared, unmerged, replaced_function('save_checkpoint', self._write):
             save(out_dir, filename, *args, **kwargs)
         if not is_sound:
