@@ -207,7 +207,8 @@ class Folder:
             self.require_own(header)
             yield header.path
         # The run may have had another out_dir or name. But a copy leaves the original alone.
-        is_copy = start is not None and os.path.exists(Path(pointer).parent / '.run.json')
+        notes = (folder / '.run.json' for folder in Path(pointer).parents[:2])
+        is_copy = start is not None and any(map(os.path.exists, notes))
         if pointed or (os.path.exists(pointer) and not is_copy):
             yield pointed or Path(pointer)  # perhaps only its strategy can open it
 

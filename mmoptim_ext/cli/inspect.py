@@ -92,8 +92,8 @@ def _inspect_folder(work_dir: Path) -> tuple[dict, list[str]]:
         [run['folder'], in_units(run['size']), some(Path(f).name for f in run['files'])]
         for run in earlier
     ]
-    runs = ['', *_table([['earlier runs', 'size', 'files'], *runs])] if runs else []
-    return record | dict(earlier=earlier), [*_table(rows), *runs, '', *end]
+    lines = ['', *_table([['earlier runs', 'size', 'files'], *runs])] if runs else []
+    return record | dict(earlier=earlier), [*_table(rows), *lines, '', *end]
 
 
 def run(args: argparse.Namespace) -> int:

@@ -161,8 +161,9 @@ class WorkDir(RunPart):
         if path and not is_own and not (self.start.is_newest and self.owns(path)):
             where = self.folder.path(self.folder.name(path))
             saved = dict(origin=dict(path=where, id=saved.get('id'), iteration=self.runner.iter))
-        fresh = dict(id=uuid.uuid4().hex[:12], serial=0, origin=None, weights=weights)
-        self.identity = fresh | saved | dict(work_dir=str(self.folder.work_dir.resolve()))
+        fresh: dict[str, Any] = dict(id=uuid.uuid4().hex[:12], serial=0, origin=None)
+        self.identity = fresh | dict(weights=weights) | saved
+        self.identity['work_dir'] = str(self.folder.work_dir.resolve())
         origin, asked = (self.identity['origin'] or {}).get('path'), self.request.branch_from
         if asked and self.start.is_newest and origin not in (asked, os.path.abspath(asked)):
             warn(

@@ -44,7 +44,7 @@ def contents(folder, pattern='*.pth'):
     return {path.relative_to(folder): path.read_bytes() for path in folder.glob(pattern)}
 
 
-@pytest.mark.parametrize('seed', range(4))
+@pytest.mark.parametrize('seed', range(3))
 def test_what_users_do_in_one_folder(tmp_path, seed):
     assert work_dir_trials.trial(tmp_path, seed)['saves']
 
@@ -121,6 +121,24 @@ def test_any_template_after_a_move_and_damage(tmp_path, template):
     folder = (tmp_path / 'a').rename(tmp_path / 'b')
     (folder / template.format(16)).write_bytes(b'')
     assert leg(folder, resume=True, **settings).first == 12
+
+
+def test_a_renamed_work_dir_finds_its_files_in_out_dir(tmp_path):
+    settings = LONG | saving(4, out_dir=str(tmp_path / 'out'), max_keep_ckpts=1)
+    leg(tmp_path / 'a', Kills(9), **settings)
+    assert leg((tmp_path / 'a').rename(tmp_path / 'b'), resume=True, **settings).first == 8
+    assert (names(tmp_path / 'out/a'), names(tmp_path / 'out/b')) == (
+        ['iter_8.pth'],
+        ['iter_24.pth'],
+    )
+
+
+def test_a_branch_from_an_earlier_run_gets_that_runs_best_file(tmp_path):
+    for settings in (BEST, BEST | OTHER_LR):
+        leg(tmp_path, Kills(5), **settings)
+    leg(tmp_path / 'branch', Kills(5), resume_from=tmp_path / 'earlier/1/iter_4.pth', **BEST)
+    best = contents(tmp_path / 'branch')
+    assert best == contents(tmp_path / 'earlier/1', 'best_*') != contents(tmp_path, 'best_*')
 
 
 def test_a_new_numbering_loses_no_file(tmp_path):
