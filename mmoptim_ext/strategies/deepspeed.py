@@ -13,6 +13,7 @@ from mmengine.registry import OPTIM_WRAPPERS, STRATEGIES
 from torch import Tensor, nn
 
 from ..checks import ConfigError
+from ..compat.modules import count_writes
 from ..compat.strategies import (
     DeepSpeedOptimWrapper,
     DeepSpeedStrategy,
@@ -153,8 +154,11 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         from deepspeed.runtime.zero import GatheredParameters
 
         with self._whole_weights(keep=True) as wholes:
+            writes = {param: count_writes(whole) for param, whole in wholes.items()}
             load_into_model(self.model.module, state_dict, **kwargs)
         for param, whole in wholes.items():
+            if count_writes(whole) == writes[param]:
+                continue  # the file lacks it, which a resume must be able to see
             with GatheredParameters(param, modifier_rank=0):
                 param.copy_(whole)
             if self._step is not None and param in self._step.pieces:
@@ -176,7 +180,10 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
         groups = self._step.saved_groups()
         checkpoint['optimizer'] = checkpoint['optim_wrapper'] | dict(state={}, param_groups=groups)
         if callback is not None:
+            with self._whole_weights(keep=True):  # hooks expect the weights in a checkpoint
+                checkpoint['state_dict'] = self.model.module.state_dict()
             callback(checkpoint)
+            del checkpoint['state_dict']
         self.load_optim_state_dict(checkpoint.pop('optimizer'))
         if hasattr(self, 'param_schedulers'):
             self.load_scheduler_state_dict(checkpoint['param_schedulers'])

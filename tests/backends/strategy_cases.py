@@ -215,6 +215,14 @@ def matches_ddp(folder, engine, optimizer='adamw'):
     resumed = train(folder / 'resumed', engine, '--resume', first(plain), **same)
     assert_same_run(resumed, plain, 1e-5)
 
+    if dist.get_rank() == 0:
+        lacking = load_checkpoint(str(first(plain)))
+        del lacking['state_dict']['module.head.weight']
+        torch.save(lacking, folder / 'lacking.pth')
+    dist.barrier()
+    flags = '--resume', folder / 'lacking.pth'
+    assert 'head.weight' in refusal(folder / 'lacking', engine, *flags, **same)
+
 
 def scales_the_loss_as_ddp_does(folder, engine):
     wrapper = dict(CLIP, type='AutocastOptimWrapper', dtype='float32')
