@@ -15,7 +15,7 @@ from ..grouping.adopt import WatchedKeys, plan_from_groups, reconcile
 from ..grouping.effects import Rule
 from ..grouping.paramwise import PARAMWISE_KEYS, Paramwise
 from ..grouping.plan import Base, Entry, Plan, make_plan, require_true_shapes
-from ..grouping.rules.stock import is_mmcv_dcn, missed_norms
+from ..grouping.rules.stock import is_mmcv_dcn
 from ..grouping.summary import summarize
 from ..grouping.tensors import children, join, list_tensors, modules_by_path, shard_groups, unwrap
 from ..logs import log, warn
@@ -99,14 +99,12 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             self.base_wd = spec.defaults['weight_decay'] if default is None else default
         if self.base_wd is not None:
             self.base_wd = number('optimizer.weight_decay', self.base_wd)
-        self._paramwise(spec)  # only to find its mistakes now; `plan` reads it afresh
+        # This finds its mistakes now. `plan` reads it afresh, in case a subclass has edited it.
+        self._has_layer_decay = self._paramwise(spec).has_layer_decay
 
     def default_rules(self) -> list[Rule]:
         """Return the rules that make the recipe. The config's come after them."""
         return []
-
-    def _check_paramwise(self, paramwise: Paramwise) -> None:
-        """Raise ConfigError if the recipe lacks a key that it needs."""
 
     @property
     def _has_own_add_params(self) -> bool:
@@ -116,9 +114,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         cfg = {**self.paramwise_defaults, **self.paramwise_cfg}
         if self._has_own_add_params:  # it may read keys of its own, and give `depths` any meaning
             cfg = {key: cfg[key] for key in cfg if key in PARAMWISE_KEYS and key != 'depths'}
-        paramwise = Paramwise(cfg, spec.option_names)
-        self._check_paramwise(paramwise)
-        return paramwise
+        return Paramwise(cfg, spec.option_names)
 
     def _plan_by_rules(self, model: nn.Module) -> Plan:
         spec = OptimizerSpec(self.optimizer_cfg)
@@ -131,15 +127,17 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         for first, *_ in plan.groups():
             rules = some(effect.source.label for effect in first.effects if effect.options)
             spec.check_options(first.options, rules)
-        if not self._has_own_add_params:
-            plan.warnings += missed_norms(plan, paramwise.cfg)
         plan.warnings = list(dict.fromkeys([*paramwise.warnings, *plan.warnings]))
-        return _raise_if_strict(plan, paramwise.cfg)
+        return plan
 
     def plan(self, model: nn.Module) -> Plan:
         """Say what each tensor would get, and why. The model is not changed."""
         plan = self._plan_by_rules(model)
-        return self._plan_by_add_params(model, plan) if self._has_own_add_params else plan
+        if self._has_own_add_params:
+            plan = self._plan_by_add_params(model, plan)
+        if plan.warnings and {**self.paramwise_defaults, **self.paramwise_cfg}.get('strict'):
+            raise ConfigError('With strict=True these are errors: ' + ' '.join(plan.warnings))
+        return plan
 
     def _plan_by_add_params(self, model: nn.Module, plan: Plan) -> Plan:
         """Run a subclass's `add_params`. Our own, if it calls that, gives the values of `plan`."""
@@ -161,7 +159,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             if key not in known and (not has_init or nearest(key, known, cutoff=0.8)):
                 plan.warnings.append(f'{author} does not read {key!r}.{suggest(key, known)}')
         read = cfg.keys() - {'rules'} if has_init else watched.read
-        return _raise_if_strict(reconcile(adopted, plan, not_added, read, author), cfg)
+        return reconcile(adopted, plan, not_added, read, author)
 
     def add_params(
         self, params: list[dict], module: nn.Module, prefix: str = '', is_dcn_module: Any = None
@@ -238,12 +236,6 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
                 warn(message)
             log(f'{type(self).__name__}: {summarize(plan)}')
         return wrapper
-
-
-def _raise_if_strict(plan: Plan, paramwise_cfg: Mapping[str, Any]) -> Plan:
-    if paramwise_cfg.get('strict') and plan.warnings:
-        raise ConfigError('With strict=True these are errors: ' + ' '.join(plan.warnings))
-    return plan
 
 
 def _own_group(entry: Entry) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from torch import nn
 
 from ..checks import ConfigError, count
 from ..grouping.effects import Rule
-from ..grouping.paramwise import Paramwise
 from ..grouping.plan import Plan
 from ..grouping.rules.no_decay import FlatOrBias, GainOrBias, ModelDeclared, NameContains
 from ..grouping.rules.yolo import WeightsOnly, biases_third
@@ -45,8 +44,9 @@ class LayerDecayOptimWrapperConstructor(GroupedOptimWrapperConstructor):
     def default_rules(self) -> list[Rule]:
         return [FlatOrBias(), ModelDeclared()]
 
-    def _check_paramwise(self, paramwise: Paramwise) -> None:
-        if not paramwise.has_layer_decay:
+    def _validate_cfg(self) -> None:
+        super()._validate_cfg()
+        if not self._has_layer_decay:
             raise ConfigError(
                 f'{type(self).__name__} needs a rate, as in '
                 'paramwise_cfg=dict(layer_decay_rate=0.75).'

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,6 @@ class Source:
 
     label: str = ''  # its name in messages
     key: str | None = None  # the `paramwise_cfg` key behind it
-    patterns: tuple[str, ...] = ()  # what it looks for in names
 
 
 @dataclass(kw_only=True)
@@ -55,35 +54,28 @@ class Effect:
 
     def __post_init__(self) -> None:
         self.source = replace(self.source, label=self.source.label or self.reason)
-        try:
-            self._check()
-        except ConfigError as error:
-            raise ConfigError(f'{self.reason}: {error}') from None
-
-    def _check(self) -> None:
-        self.lr_mult = number('lr_mult', self.lr_mult)
-        self.decay_mult = number('decay_mult', self.decay_mult)
+        where = f'{self.reason}:'
+        self.lr_mult = number(f'{where} lr_mult', self.lr_mult)
+        self.decay_mult = number(f'{where} decay_mult', self.decay_mult)
         if self.lr is not None:
-            self.lr = number('lr', self.lr)
+            self.lr = number(f'{where} lr', self.lr)
         if self.weight_decay is not None:
-            self.weight_decay = number('weight_decay', self.weight_decay)
+            self.weight_decay = number(f'{where} weight_decay', self.weight_decay)
         if not isinstance(self.options, Mapping):
-            raise ConfigError(f'options must be a dict, not {self.options!r}.')
+            raise ConfigError(f'{where} options must be a dict, not {self.options!r}.')
         self.options = read_numbers(self.options)
         for key, value in self.options.items():
             if key in NAME_KEYS or key in ('lr', 'weight_decay'):
-                raise ConfigError(
-                    f'{key!r} cannot be an option; lr and weight_decay go beside them.'
-                )
+                raise ConfigError(f'{where} {key!r} cannot be an option. Move it out of `options`.')
             if any(isinstance(item, float) and math.isnan(item) for item in as_list(value)):
-                raise ConfigError(f'the option {key} must be a number, not {value!r}.')
+                raise ConfigError(f'{where} the option {key} must be a number, not {value!r}.')
         if self.group is not None and not (isinstance(self.group, str) and self.group):
-            raise ConfigError(f'group must be a name, not {self.group!r}.')
-        self.freeze = flag('freeze', self.freeze)
-        self.freeze_until = count('freeze_until', self.freeze_until)
-        self.freeze_stats = flag('freeze_stats', self.freeze_stats)
+            raise ConfigError(f'{where} group must be a name, not {self.group!r}.')
+        self.freeze = flag(f'{where} freeze', self.freeze)
+        self.freeze_until = count(f'{where} freeze_until', self.freeze_until)
+        self.freeze_stats = flag(f'{where} freeze_stats', self.freeze_stats)
         if self.freeze_stats and not (self.freeze or self.freeze_until):
-            raise ConfigError('freeze_stats goes with freeze or freeze_until.')
+            raise ConfigError(f'{where} freeze_stats goes with freeze or freeze_until.')
 
     def __str__(self) -> str:
         """Say what the effect does.
@@ -106,6 +98,10 @@ class Effect:
         return f'{self.reason}: {", ".join(str(c) for c in changes if c) or "x 1"}'
 
 
+#: The keys by which a dict in `rules` gives an effect.
+EFFECT_KEYS = tuple(f.name for f in fields(Effect) if f.name not in ('reason', 'source'))
+
+
 class Context:
     """The model as rules see it, and what the rules before have decided."""
 
@@ -114,10 +110,10 @@ class Context:
         self.tensors = list_tensors(model)
         self.by_name = {name: tensor for tensor in self.tensors for name in tensor.names}
         self.effects: dict[TensorInfo, list[Effect]] = defaultdict(list)
-        self.layered: set[TensorInfo] = set()  # these have their layer decay, and get no second
+        self.layered: set[TensorInfo] = set()  # tensors that already have layer decay
         self.layer_sources: list[str] = []
         self.warnings: list[str] = []
-        self.mistakes: list[str] = []  # errors, but `explain` only warns of another constructor's
+        self.mistakes: list[str] = []  # errors under our constructors, warnings under others
         self.last_checks: list[Callable[[], None]] = []  # run after all the rules
 
     @cached_property

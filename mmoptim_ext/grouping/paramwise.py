@@ -2,29 +2,23 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..checks import ConfigError, as_list, flag, number, refuse_unknown, strings, unknown
+from ..checks import ConfigError, as_list, flag, number, strings, unknown
 from ..registry import PARAM_RULES, build
-from .effects import Effect, Rule
-from .layers.maps import LayerMap, OpenMMLabMap, StagesMap
-from .rules.layer_decay import LayerDecayRule
+from .effects import EFFECT_KEYS, Effect, Rule, Source
+from .rules.layer_decay import LAYER_KEYS, OPENMMLAB_KEYS, RATE_KEYS, LayerDecayRule
 from .rules.no_decay import UserListed
 from .rules.offsets import DCN_KEYWORDS, OffsetRule
 from .rules.selectors import SELECTOR_KEYS, RegisteredRule, Selector, SelectRule
 from .rules.stock import STOCK_KEYS, StockRule
 
-_LAYER_KEYS = ('layer_decay_rate', 'layer_map', 'min_lr_scale')
-_OPENMMLAB_KEYS = ('decay_rate', 'num_layers', 'decay_type', 'depths')
-_EFFECT_KEYS = tuple(
-    f.name for f in dataclasses.fields(Effect) if f.name not in ('reason', 'source')
-)
-_RULE_KEYS = (*SELECTOR_KEYS, *_EFFECT_KEYS, *_LAYER_KEYS, 'extra_options')
+_RULE_KEYS = (*SELECTOR_KEYS, *EFFECT_KEYS, *LAYER_KEYS, 'extra_options')
 PARAMWISE_KEYS = (
     *STOCK_KEYS,
-    *_LAYER_KEYS,
-    *_OPENMMLAB_KEYS,
+    *LAYER_KEYS,
+    *OPENMMLAB_KEYS,
     *('no_decay_keywords', 'no_decay_names', 'dcn_lr_mult', 'dcn_keywords', 'rules', 'strict'),
     'force_default_settings',
 )
@@ -80,9 +74,9 @@ class Paramwise:
         elif 'dcn_keywords' in cfg:
             raise ConfigError("paramwise_cfg has 'dcn_keywords', which needs a dcn_lr_mult.")
         # A rule with a rate of its own takes the top-level map and floor as its defaults.
-        need_a_rate = _OPENMMLAB_KEYS if self.has_layer_decay else _OPENMMLAB_KEYS + _LAYER_KEYS
-        if rate_keys := [key for key in ('layer_decay_rate', 'decay_rate') if key in cfg]:
-            self.rules.append(self._layer_decay(rate_keys))
+        need_a_rate = OPENMMLAB_KEYS if self.has_layer_decay else OPENMMLAB_KEYS + LAYER_KEYS
+        if cfg.keys() & RATE_KEYS:
+            self.rules.append(LayerDecayRule(cfg))
         elif stray := cfg.keys() & need_a_rate:
             raise ConfigError(
                 f'paramwise_cfg has {min(stray)!r}, which needs a layer_decay_rate beside it.'
@@ -109,29 +103,6 @@ class Paramwise:
                 tidy[key] = value
         return tidy
 
-    def _layer_decay(self, rate_keys: Sequence[str]) -> Rule:
-        rates = {number(key, self.cfg[key], at_most=1, positive=True) for key in rate_keys}
-        if len(rates) > 1:
-            raise ConfigError('layer_decay_rate and decay_rate mean the same, but differ here.')
-        floor, depths = self.cfg.get('min_lr_scale', 0), self.cfg.get('depths')
-        return LayerDecayRule(rates.pop(), self._layer_map(), floor, rate_keys[-1], depths=depths)
-
-    def _layer_map(self) -> LayerMap | str | Mapping[str, Any]:
-        layer_map = self.cfg.get('layer_map', 'auto')
-        num_layers = self.cfg.get('num_layers')
-        decay_type = self.cfg.get('decay_type', 'layer_wise')
-        refuse_unknown('decay_type', [decay_type], ('layer_wise', 'layer_wise_vit', 'stage_wise'))
-        if decay_type == 'stage_wise':
-            if layer_map not in ('auto', 'convnext', 'stages'):
-                raise ConfigError(f"decay_type='stage_wise' contradicts layer_map={layer_map!r}.")
-            return StagesMap(num_layers)
-        if num_layers is None:
-            return layer_map
-        if layer_map == 'auto':
-            return OpenMMLabMap(num_layers)
-        named = layer_map if isinstance(layer_map, Mapping) else {'type': layer_map}
-        return {**named, 'num_layers': num_layers}
-
     def _user_rules(self, label: str, cfg: Any) -> list[Rule]:
         """Read one item of `rules`. A dict with both an effect and a rate makes two rules."""
         if isinstance(cfg, Rule):
@@ -145,25 +116,23 @@ class Paramwise:
         cfg = self._tidy(label, cfg, _RULE_KEYS)
         selector = Selector(label, cfg)
         rules: list[Rule] = []
-        if cfg.keys() & {*_EFFECT_KEYS, 'extra_options'}:
+        if cfg.keys() & {*EFFECT_KEYS, 'extra_options'}:
             rules.append(SelectRule(selector, self._effect(label, cfg, selector)))
         if 'layer_decay_rate' in cfg:
-            merged = self.cfg | cfg
-            layer_map, floor = merged.get('layer_map'), merged.get('min_lr_scale', 0)
-            rate = cfg['layer_decay_rate']
-            rules.append(LayerDecayRule(rate, layer_map, floor, key='rules', selector=selector))
-        elif stray := cfg.keys() & _LAYER_KEYS:
+            defaults = {key: self.cfg[key] for key in LAYER_KEYS if key in self.cfg}
+            rules.append(LayerDecayRule(defaults | cfg, selector))
+        elif stray := cfg.keys() & LAYER_KEYS:
             raise ConfigError(f'{label} has {min(stray)!r}, which needs a layer_decay_rate.')
         if not rules:
             raise ConfigError(
-                f'{selector.label} does nothing. Give it one of: {", ".join(_EFFECT_KEYS)}, '
+                f'{selector.label} does nothing. Give it one of: {", ".join(EFFECT_KEYS)}, '
                 'layer_decay_rate.'
             )
         return rules
 
     def _effect(self, label: str, cfg: Mapping[str, Any], selector: Selector) -> Effect:
-        changes = {key: cfg[key] for key in _EFFECT_KEYS if key in cfg}
-        effect = Effect(reason=selector.label, source=selector.source, **changes)
+        changes = {key: cfg[key] for key in EFFECT_KEYS if key in cfg}
+        effect = Effect(reason=selector.label, source=Source(key='rules'), **changes)
         for key in effect.options:
             if self.option_names is not None and key not in self.option_names:
                 error = unknown(f'optimizer option in {label}:', key, self.option_names)

@@ -10,8 +10,7 @@ from torch import Tensor
 from ..checks import ConfigError, count, flag, number, unknown
 from ..grouping.effects import Rule
 from ..grouping.groups import params_of
-from ..grouping.rules.hidden import HiddenMatrices, is_matrix
-from ..grouping.rules.pieces import MatrixPieces
+from ..grouping.rules.muon import HiddenMatrices, MatrixPieces, is_matrix
 from ..kernels import shards
 from ..kernels.master import REMAINDER
 from ..kernels.muon import SCALES, MuonStep

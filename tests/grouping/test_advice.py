@@ -186,38 +186,12 @@ def test_depths_are_checked_against_the_model():
     assert 'depths must list' in refusal(intern_image(), layer_decay_rate=0.5, depths=3)
 
 
-def test_an_unusual_norm_keeps_its_decay_with_a_warning():
-    model = Box(
-        a=box('ScaleNorm', weight=(4,)), b=box('NormedLinear', weight=(4,)), c=nn.LayerNorm(4)
-    )
-    assert values(model, 'weight_decay', norm_decay_mult=0, strict=False)['a.weight'] == 0.1
-    rules = advised_rules(refusal(model, norm_decay_mult=0))
-    found = no_decay(model, 'Grouped', norm_decay_mult=0, rules=rules)
-    assert found == {'a.weight', 'c.weight', 'c.bias'}
-    assert plan(model, norm_decay_mult=0, flat_decay_mult=0).warnings == []
-    assert plan(model, optimizer=dict(type='SGD', lr=1), norm_decay_mult=0).warnings == []
-
-
-@pytest.mark.parametrize(
-    ('name', 'shape', 'factor', 'warns'),
-    [
-        ('L2Norm2d', (1, 4, 1, 1), 0, True),
-        ('ScaleNorm', (4,), '1.0', False),
-        ('NormHead', (4, 4), 0, False),
-        ('NormFreeBlock', (1,), 0, False),
-        ('ConvNorm', (4, 4, 3, 3), 0, False),
-    ],
-)
-def test_only_a_real_norm_with_the_wrong_decay_is_warned_of(name, shape, factor, warns):
-    found = plan(Box(a=box(name, weight=shape)), norm_decay_mult=factor, strict=False)
-    assert bool(found.warnings) == warns
-
-
 def test_norm_decay_mult_covers_the_norms_of_language_models():
     norms = {name: box(name, weight=(4,)) for name in ('LlamaRMSNorm', 'T5LayerNorm')}
     if hasattr(nn, 'RMSNorm'):  # torch 2.4 added it
         norms['own'] = nn.RMSNorm(4)
-    found = no_decay(Box(**norms, fc=nn.Linear(4, 4)), 'Grouped', norm_decay_mult=0)
+    others = dict(fc=nn.Linear(4, 4), scale=box('ScaleNorm', weight=(4,)))
+    found = no_decay(Box(**norms, **others), 'Grouped', norm_decay_mult=0)
     assert found == {f'{name}.weight' for name in norms}
 
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from grouping_toys import Box, classifier, constructor, plan, vit
+from grouping_toys import classifier, constructor, plan, vit
 from torch import nn
 
 from mmoptim_ext import ConfigError, Rule
@@ -47,6 +47,8 @@ ERRORS = [
     (rule(match='backbone.*.fc1', lr_mult=2), 'selects no tensor'),
     (rule(match='head', min_ndim=3, lr_mult=2), 'selects no tensor'),
     (rule(match=[], lr_mult=2), 'rules[0].match is empty'),
+    (rule(match=[None], freeze_until=9), 'rules[0].match is empty'),
+    (rule(regex=set(), lr_mult=2), 'rules[0].regex is empty'),
     (rule(module='Layernorm', lr_mult=2), "Did you mean 'LayerNorm'?"),
     (rule(regex='(', lr_mult=2), 'not a regular expression'),
     (rule(min_ndim=1.5, lr_mult=2), 'min_ndim must be a whole number'),
@@ -143,11 +145,6 @@ def test_the_layer_decay_constructor_needs_a_rate():
 def test_a_model_with_nothing_to_train_is_an_error(model):
     with pytest.raises(ConfigError, match='Nothing is left to train'):
         plan(model)
-
-
-def test_shape_rules_refuse_a_lazy_module():
-    with pytest.raises(ConfigError, match='call the model once'):
-        plan(Box(head=nn.LazyLinear(2)), 'MAR')
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 
 from mmoptim_ext import ConfigError
 from mmoptim_ext.grouping import plan as plan_module
-from mmoptim_ext.grouping.rules import patterns
+from mmoptim_ext.grouping.rules import selectors
 
 
 def test_a_match_is_a_run_of_segments_that_each_fit_their_glob():
@@ -26,7 +26,7 @@ def test_a_match_is_a_run_of_segments_that_each_fit_their_glob():
         globs, segments = dotted('ab**', 2), dotted('ab', 4)
         starts = range(len(segments) - len(globs) + 1)
         expected = any(all(map(fnmatch.fnmatchcase, segments[i:], globs)) for i in starts)
-        assert bool(patterns.with_segments('.'.join(globs), ['.'.join(segments)])) == expected
+        assert bool(selectors.with_segments('.'.join(globs), ['.'.join(segments)])) == expected
         hits += expected
     assert 500 < hits < 2500
 
@@ -38,7 +38,7 @@ def test_many_stars_get_an_answer():
 
 
 def test_a_regex_that_would_never_end_is_refused_and_the_advice_works(monkeypatch):
-    monkeypatch.setattr(patterns, '_SECONDS_FOR_A_REGEX', 0.2)
+    monkeypatch.setattr(selectors, '_SECONDS_FOR_A_REGEX', 0.2)
     model = Box(attention_output_projection_of_the_layer=nn.Linear(2, 2))
     with pytest.raises(ConfigError, match='A repeat inside a repeat'):
         plan(model, rules=[dict(regex=r'(\w+\.?)+\.bias$', lr_mult=2)])

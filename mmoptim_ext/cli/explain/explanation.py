@@ -9,8 +9,7 @@ from mmengine.config import Config
 from ...checks import ConfigError
 from ...grouping.groups import FACTOR_KEYS, KERNEL_KEYS, LABEL_KEYS
 from ...grouping.plan import Entry, Plan
-from ...grouping.rules.patterns import segment_pattern
-from ...grouping.rules.selectors import suggest_name
+from ...grouping.rules.selectors import segment_pattern, suggest_name
 
 _NOT_SETTINGS = FACTOR_KEYS | LABEL_KEYS | KERNEL_KEYS | {'lr', 'weight_decay'}
 

@@ -1,4 +1,4 @@
-"""The four ways in which models describe their own layers. Each returns lr factors by name."""
+"""The four ways in which models describe their own layers. Each gives an lr factor per name."""
 
 import inspect
 import math
@@ -9,20 +9,20 @@ from typing import Any
 _JOIN_PREVIOUS = 99999  # timm's mark for "part of the layer before"
 
 
-def _spark(method: Callable, names: list[str], rate: float) -> dict[str, float]:
-    return {name: rate ** method(name)[1] for name in names}
+def _spark(method: Callable, names: list[str], rate: float) -> list[float]:
+    return [rate ** method(name)[1] for name in names]
 
 
-def _internimage(method: Callable, names: list[str], rate: float) -> dict[str, float]:
+def _internimage(method: Callable, names: list[str], rate: float) -> list[float]:
     table = method(rate)
-    return {name: next((v for key, v in table.items() if key in name), 1.0) for name in names}
+    return [next((v for key, v in table.items() if key in name), 1.0) for name in names]
 
 
-def _mmpretrain(method: Callable, names: list[str], rate: float) -> dict[str, float]:
+def _mmpretrain(method: Callable, names: list[str], rate: float) -> list[float]:
     # mmpretrain's backbones take a prefix, and its ResNet works only with 'backbone.'.
     prefixed = 'prefix' in inspect.signature(method).parameters
     depths = (method(f'backbone.{n}', prefix='backbone.') if prefixed else method(n) for n in names)
-    return {name: rate ** (total - layer - 1) for name, (layer, total) in zip(names, depths)}
+    return [rate ** (total - layer - 1) for layer, total in depths]
 
 
 def _timm_ordering(matcher: Any) -> Callable[[str], tuple]:
@@ -43,20 +43,20 @@ def _timm_ordering(matcher: Any) -> Callable[[str], tuple]:
     return key
 
 
-def _timm(method: Callable, names: list[str], rate: float) -> dict[str, float]:
+def _timm(method: Callable, names: list[str], rate: float) -> list[float]:
     takes_coarse = 'coarse' in inspect.signature(method).parameters
     ordering = _timm_ordering(method(coarse=False) if takes_coarse else method())
-    keys = {name: ordering(name) for name in names}
+    keys = [ordering(name) for name in names]
     layer_ids, top = {}, -1
-    for key in sorted(set(keys.values())):
+    for key in sorted(set(keys)):
         if top < 0 or key[-1] != _JOIN_PREVIOUS:
             top += 1
         layer_ids[key] = top
-    return {name: rate ** (top - layer_ids[key]) for name, key in keys.items()}
+    return [rate ** (top - layer_ids[key]) for key in keys]
 
 
 #: By method name, in the order in which a model is asked.
-PROTOCOLS: Mapping[str, Callable[[Callable, list[str], float], dict[str, float]]] = {
+PROTOCOLS: Mapping[str, Callable[[Callable, list[str], float], list[float]]] = {
     'get_layer_id_and_scale_exp': _spark,
     'lr_decay_keywords': _internimage,
     'get_layer_depth': _mmpretrain,

@@ -1,69 +1,62 @@
-"""Layer-wise lr decay: asks the model or a map for the layers, and turns them into effects."""
+"""Layer-wise lr decay: reads its keys, and turns each tower's layers into effects."""
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
 from ...checks import ConfigError, count, number, refuse_unknown, some
 from ...registry import LAYER_MAPS, build
 from ..effects import Context, Effect, Rule, Source
-from ..layers.advice import advise, stem_of
-from ..layers.maps import BlocksMap, LayerMap
-from ..layers.protocols import PROTOCOLS, offered_by
-from ..layers.search import Search
-from ..layers.stacks import SeveralTowers
-from ..tensors import TensorInfo, common_parent, join, parent_of, relative
-from .patterns import with_segments
-from .selectors import Selector
+from ..layers.maps import BlocksMap, LayerMap, OpenMMLabMap, StagesMap
+from ..layers.search import Layers, Search
+from ..tensors import TensorInfo, common_parent, parent_of, relative
+from .selectors import Selector, with_segments
+
+LAYER_KEYS = ('layer_decay_rate', 'layer_map', 'min_lr_scale')
+OPENMMLAB_KEYS = ('decay_rate', 'num_layers', 'decay_type', 'depths')
+RATE_KEYS = ('layer_decay_rate', 'decay_rate')
 
 
-def _layer_map(cfg: Any) -> LayerMap | None:
-    if cfg is None or cfg == 'auto':
-        return None
-    if isinstance(cfg, str):
-        refuse_unknown('layer_map', [cfg], ['auto', *LAYER_MAPS.module_dict])
-    built = cfg if isinstance(cfg, LayerMap) else build(LAYER_MAPS, cfg)
+def _layer_map(cfg: Mapping[str, Any]) -> LayerMap | None:
+    """Return the map that the keys ask for, or None if the model is to be asked first."""
+    named, num_layers = cfg.get('layer_map', 'auto'), cfg.get('num_layers')
+    decay_type = cfg.get('decay_type', 'layer_wise')
+    refuse_unknown('decay_type', [decay_type], ('layer_wise', 'layer_wise_vit', 'stage_wise'))
+    if decay_type == 'stage_wise':
+        if named not in ('auto', 'convnext', 'stages'):
+            raise ConfigError(f"decay_type='stage_wise' contradicts layer_map={named!r}.")
+        return StagesMap(num_layers)
+    if named == 'auto':
+        return None if num_layers is None else OpenMMLabMap(num_layers)
+    if isinstance(named, str):
+        refuse_unknown('layer_map', [named], ['auto', *LAYER_MAPS.module_dict])
+    if num_layers is not None:
+        named = dict(named) if isinstance(named, Mapping) else {'type': named}
+        named['num_layers'] = num_layers
+    built = named if isinstance(named, LayerMap) else build(LAYER_MAPS, named)
     if not isinstance(built, LayerMap):
-        raise ConfigError(f'layer_map: {cfg!r} must be a subclass of mmoptim_ext.LayerMap.')
+        raise ConfigError(f'layer_map: {named!r} must be a subclass of mmoptim_ext.LayerMap.')
     return built
-
-
-@dataclass(frozen=True)
-class _Answer:
-    """The lr factors of one tower, as the model or a map gives them."""
-
-    source: str  # who gave it
-    path: str  # the module that it covers
-    factors: Mapping[str, float]  # by name within that module
-
-    def factor(self, tensor: TensorInfo) -> float:
-        names = (relative(name, self.path) for name in tensor.names)
-        return next((self.factors[n] for n in names if n is not None and n in self.factors), 1.0)
 
 
 class LayerDecayRule(Rule):
     """Layer decay for the whole model, or for the tower that `selector` picks."""
 
-    def __init__(
-        self,
-        rate: float,
-        layer_map: Any,
-        min_lr_scale: float,
-        key: str,
-        selector: Selector | None = None,
-        depths: Sequence[int] | None = None,
-    ) -> None:
-        self.label = f'{selector.label}: layer_decay_rate' if selector else 'layer_decay_rate'
-        self.rate = number(self.label, rate, at_most=1, positive=True)
-        self.layer_map = _layer_map(layer_map)
-        self.min_lr_scale = number('min_lr_scale', min_lr_scale, at_most=1)
-        self.selector, self.key = selector, key
-        if not isinstance(depths, list | tuple | None):
+    def __init__(self, cfg: Mapping[str, Any], selector: Selector | None = None) -> None:
+        prefix = f'{selector.label}: ' if selector else ''
+        keys = [key for key in RATE_KEYS if key in cfg]
+        self.rate, *others = {number(prefix + k, cfg[k], at_most=1, positive=True) for k in keys}
+        if others:
+            raise ConfigError('layer_decay_rate and decay_rate mean the same, but differ here.')
+        self.label, self.selector = f'{prefix}layer_decay_rate', selector
+        self.key = 'rules' if selector else keys[-1]
+        self.layer_map = _layer_map(cfg)
+        self.min_lr_scale = number('min_lr_scale', cfg.get('min_lr_scale', 0), at_most=1)
+        if not isinstance(depths := cfg.get('depths', ()), list | tuple):
             raise ConfigError(f'depths must list the blocks in each stage, not be {depths!r}.')
-        self.depths = [count('depths', depth, at_least=1) for depth in depths or ()]
+        self.depths = [count('depths', depth, at_least=1) for depth in depths]
         # Layer decay must know what is frozen. A tower's own rule runs before the whole model's.
         self.stage = 2 if selector else 3
 
@@ -77,15 +70,15 @@ class LayerDecayRule(Rule):
             context.warn(f'{self.label} does nothing: earlier rules cover all of its tensors.')
             return
         search = Search(context, covered)
-        for root, answer in self._answers(search, list(selected), covered).items():
+        for root, layers in self._towers(search, list(selected), covered).items():
             if self.selector and self.selector.match and not self.selector.exclude:
                 context.last_checks.append(partial(self._check_stem, search, root))
-            context.layer_sources.append(f'rate {self.rate:g}, from {answer.source}')
-            effect_of = cache(partial(self._effect, source=answer.source))
+            context.layer_sources.append(f'rate {self.rate:g}, from {layers.source}')
+            effect_of = cache(partial(self._effect, source=layers.source))
             for tensor in _below(root, covered):
                 if tensor not in context.layered:
                     context.layered.add(tensor)
-                    yield tensor, effect_of(answer.factor(tensor))
+                    yield tensor, effect_of(layers.factors.get(tensor, 1.0))
 
     def _effect(self, factor: float, source: str) -> Effect:
         # Adding 0 turns -0.0 into 0.
@@ -97,50 +90,50 @@ class LayerDecayRule(Rule):
             lr_mult=max(factor, self.min_lr_scale),
         )
 
-    def _answers(
+    def _towers(
         self, search: Search, names: list[str], covered: list[TensorInfo]
-    ) -> dict[str, _Answer]:
-        """Return an answer by root. Each `match` pattern is a tower, or else all are one tower."""
+    ) -> dict[str, Layers]:
+        """Return the layers by module. Each `match` pattern is a tower, or else all are one."""
         if self.selector is None:
-            return {'': self._answer(search, '', covered)}
+            return {'': self._layers(search, '', covered)}
         matched = [with_segments(pattern, names) for pattern in self.selector.match]
         roots = [_root_of(search, group) for group in matched if group]
         if len(roots) > 1:
             with contextlib.suppress(ConfigError):
-                return {root: self._answer(search, root, covered) for root in roots}
+                return {root: self._layers(search, root, covered) for root in roots}
         root = _root_of(search, names)
-        return {root: self._answer(search, root, covered)}
+        return {root: self._layers(search, root, covered)}
 
-    def _answer(self, search: Search, root: str, covered: list[TensorInfo]) -> _Answer:
+    def _layers(self, search: Search, root: str, covered: list[TensorInfo]) -> Layers:
         where = repr(root) if root else 'the model'
         try:
-            asked = None if self.layer_map else self._ask_model(search, root)
-            answer = asked or self._ask_map(search, root)
+            asked = None if self.layer_map else search.ask_model(root, self.rate)
+            layers = asked or search.ask_map(root, self.rate, self.layer_map or BlocksMap())
         except ConfigError as error:
-            advice = advise(search, root, self.rate, error)
+            advice = search.advice(root, self.rate, error)
             raise ConfigError(
                 f'{self.label} cannot find the layers of {where}: {error}. {advice}'
             ) from None
-        if all(answer.factor(tensor) == 1 for tensor in _below(root, covered)):
+        if all(layers.factors.get(tensor, 1) == 1 for tensor in _below(root, covered)):
             raise ConfigError(
-                f'{self.label} found no layers in {where}: {answer.source} leaves every lr factor '
-                f'at 1. {advise(search, root, self.rate)}'
+                f'{self.label} found no layers in {where}: {layers.source} leaves every lr factor '
+                f'at 1. {search.advice(root, self.rate)}'
             )
-        if self.depths and (found := search.tower(answer.path).structure().depths) != self.depths:
+        if self.depths and (found := search.tower(layers.path).structure().depths) != self.depths:
             raise ConfigError(f'depths is {self.depths}, but the model has depths={found}.')
         # Beside a module that is named `backbone`, other blocks are a head and keep the full lr.
-        is_named = any(part.endswith('backbone') for part in answer.path.split('.'))
-        if not is_named and (others := search.towers_outside(root, answer.path)):
+        is_named = any(part.endswith('backbone') for part in layers.path.split('.'))
+        if not is_named and (others := search.towers_outside(root, layers.path)):
             search.context.warn(
-                f'{self.label} covers only {answer.path}, so the blocks in {some(others)} keep the '
+                f'{self.label} covers only {layers.path}, so the blocks in {some(others)} keep the '
                 'full lr. Give each tower a rule with its own `match` and layer_decay_rate.'
             )
-        return answer
+        return layers
 
     def _check_stem(self, search: Search, root: str) -> None:
         """Warn if `match` picks the blocks, and no rule at all covers the layers before them."""
         context = search.context
-        stem = [tensor for tensor in stem_of(search, root) if not context.is_frozen(tensor)]
+        stem = [tensor for tensor in search.stem_of(root) if not context.is_frozen(tensor)]
         effects = [effect for tensor in stem for effect in context.effects[tensor]]
         has_own_lr = any(effect.lr_mult != 1 or effect.lr is not None for effect in effects)
         if stem and not has_own_lr and context.layered.isdisjoint(stem):
@@ -148,38 +141,6 @@ class LayerDecayRule(Rule):
                 f'{self.label} leaves out the stem, so {some(t.name for t in stem)} keep the full '
                 'lr. Add them to its `match`.'
             )
-
-    def _ask_model(self, search: Search, root: str) -> _Answer | None:
-        """Ask the module at `root` for its layers, then its backbone, and so on inwards."""
-        path: str | None = root
-        while path is not None:
-            module = search.modules[path]
-            # These methods expect named_parameters(), which lists a tied tensor once.
-            first_names: dict[TensorInfo, str] = {}
-            for name, tensor in search.tensors_in(path).items():
-                first_names.setdefault(tensor, name)
-            for method in offered_by(module):
-                with contextlib.suppress(NotImplementedError):  # then the next method is asked
-                    read, names = PROTOCOLS[method], list(first_names.values())
-                    factors = read(getattr(module, method), names, self.rate)
-                    return _Answer(f'{join(path, method)}()', path, factors)
-            path = search.backbone(path) or search.self_describing(path)
-        return None
-
-    def _ask_map(self, search: Search, root: str) -> _Answer:
-        path = search.backbone(root) or root
-        layer_map = self.layer_map or BlocksMap()
-        name = next((k for k, v in LAYER_MAPS.module_dict.items() if v is type(layer_map)), None)
-        source = f'the {name!r} map' if name else type(layer_map).__name__
-        tower = search.tower(path)
-        try:
-            factors = {name: self.rate**power for name, power in layer_map.exponents(tower).items()}
-        except SeveralTowers as error:
-            error.lists = [join(path, pattern) for pattern in error.lists]
-            raise
-        if strays := sorted(factors.keys() - tower.shapes.keys()):
-            raise ConfigError(f'{source} returns names that are not in tower.names: {some(strays)}')
-        return _Answer(f'{source} of {path or "the model"}', path, factors)
 
 
 def _below(root: str, tensors: list[TensorInfo]) -> list[TensorInfo]:

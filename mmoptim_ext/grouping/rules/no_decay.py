@@ -1,15 +1,18 @@
 """The published ways of choosing the tensors that get no weight decay."""
 
-import fnmatch
 import functools
 import re
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
 from ...checks import nearest, some
 from ...compat.modules import NO_DECAY_FLAG
 from ..effects import Context, Effect, Rule, Source
-from ..tensors import TensorInfo, join, modules_by_path
+from ..tensors import TensorInfo, join, modules_by_path, relative
 from .selectors import spelling_hint
+
+# A module's methods that list tensors, and how each one's patterns are tested against a name.
+_DECLARATIONS = dict(no_weight_decay=fnmatchcase, no_weight_decay_keywords=str.__contains__)
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,29 +67,21 @@ class ModelDeclared(Rule):
     """Follows every module's `no_weight_decay()` and `..._keywords()`, and a tensor's own mark."""
 
     def effects(self, context: Context) -> Iterable[tuple[TensorInfo, Effect]]:
-        declared: dict[str, dict[str, list[str]]] = {}  # patterns, by module path and method
+        reasons = {
+            tensor: f'marked with {NO_DECAY_FLAG}'
+            for tensor in context.tensors
+            if getattr(tensor.param, NO_DECAY_FLAG, False)
+        }
         for path, module in modules_by_path(context.model).items():
-            for method in ('no_weight_decay', 'no_weight_decay_keywords'):
+            for method, fits in _DECLARATIONS.items():
                 if callable(getattr(type(module), method, None) or vars(module).get(method)):
                     patterns = getattr(module, method)() or ()
                     patterns = [patterns] if isinstance(patterns, str) else list(patterns)
-                    declared.setdefault(path, {})[method] = patterns
-        for tensor in context.tensors:
-            if getattr(tensor.param, NO_DECAY_FLAG, False):
-                yield tensor, _no_decay(f'marked with {NO_DECAY_FLAG}')
-            elif declared and (source := self._listed_by(tensor.name.split('.'), declared)):
-                yield tensor, _no_decay(f'listed by {source}()')
-
-    @staticmethod
-    def _listed_by(segments: list[str], declared: dict[str, dict[str, list[str]]]) -> str | None:
-        """Return the outermost method that lists the tensor with this name, if any does."""
-        for cut in range(len(segments)):
-            path, name = '.'.join(segments[:cut]), '.'.join(segments[cut:])
-            for method, patterns in declared.get(path, {}).items():
-                test = str.__contains__ if method.endswith('keywords') else fnmatch.fnmatchcase
-                if any(test(name, pattern) for pattern in patterns):
-                    return join(path, method)
-        return None
+                    for tensor in context.tensors:
+                        name = relative(tensor.name, path)
+                        if name and any(fits(name, pattern) for pattern in patterns):
+                            reasons.setdefault(tensor, f'listed by {join(path, method)}()')
+        return [(tensor, _no_decay(reason)) for tensor, reason in reasons.items()]
 
 
 class UserListed(Rule):

@@ -36,7 +36,7 @@ class OffsetRule(Rule):
             for tensor, effect in found
             for other in context.effects[tensor]
             if 1 not in (effect.lr_mult, other.lr_mult)
-            and any(word in text for word in self.by_keyword for text in other.source.patterns)
+            and any(word in other.source.label for word in self.by_keyword)
         }
         for label, name in doubled.items():
             context.warn(

@@ -1,6 +1,9 @@
-"""The rules that users write in `paramwise_cfg.rules`."""
+"""The rules that users write in `paramwise_cfg.rules`, and the patterns that they select by."""
 
+import contextlib
 import re
+import signal
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,9 +11,48 @@ from typing import Any
 from ...checks import ConfigError, as_list, count, strings, suggest
 from ..effects import Context, Effect, Rule, Source
 from ..tensors import TensorInfo
-from .patterns import with_regex, with_segments
 
 SELECTOR_KEYS = ('match', 'regex', 'module', 'min_ndim', 'max_ndim', 'exclude')
+_SECONDS_FOR_A_REGEX = 2
+
+
+def segment_pattern(pattern: str) -> re.Pattern:
+    """Compile a pattern that matches whole dotted segments. `*` stays inside its segment.
+
+    >>> [bool(segment_pattern('blocks.1').search(n)) for n in ('a.blocks.1.w', 'blocks.10.w')]
+    [True, False]
+    """
+    first, *rest = map(re.escape, pattern.strip().strip('.').split('*'))
+    # Backtracking over many stars would take years. A lookahead never backtracks, so each star
+    # but the last is matched inside one.
+    middle = ''.join(f'(?=(?P<s{i}>[^.]*?{text}))(?P=s{i})' for i, text in enumerate(rest[:-1]))
+    last = f'[^.]*{rest[-1]}' if rest else ''
+    return re.compile(rf'(?<![^.]){first}{middle}{last}(?![^.])')
+
+
+def with_segments(pattern: str, names: Iterable[str]) -> list[str]:
+    """Return the names in which `segment_pattern` finds the pattern."""
+    literal = max(pattern.strip().strip('.').split('*'), key=len)  # `in` is ten times as quick
+    return list(filter(segment_pattern(pattern).search, [n for n in names if literal in n]))
+
+
+def _with_regex(regex: re.Pattern, names: Iterable[str]) -> list[str]:
+    """Return the names in which the regex is found, or refuse one that takes too long."""
+
+    def refuse(*_: object) -> None:
+        raise ConfigError(
+            f'The regex {regex.pattern!r} took more than {_SECONDS_FOR_A_REGEX} s. A repeat inside '
+            'a repeat, such as (a+)+, can take years. Remove one of the two, or use `match`.'
+        )
+
+    with contextlib.ExitStack() as undo:
+        # Only a signal can stop `re`, and only the main thread on Unix gets one.
+        if hasattr(signal, 'setitimer') and threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGVTALRM, refuse)
+            undo.callback(signal.signal, signal.SIGVTALRM, handler or signal.SIG_DFL)
+            timer = signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS_FOR_A_REGEX)
+            undo.callback(signal.setitimer, signal.ITIMER_VIRTUAL, *timer)
+        return list(filter(regex.search, names))
 
 
 def suggest_name(pattern: str, tensors: Iterable[TensorInfo]) -> str:
@@ -49,13 +91,12 @@ class Selector:
             self.regex = [re.compile(p) for p in strings(f'{label}.regex', cfg.get('regex'))]
         except re.error as error:
             raise ConfigError(f'{self.label}: not a regular expression: {error}.') from None
-        self.source = Source(self.label, 'rules', (*self.match, *(p.pattern for p in self.regex)))
         modules = as_list(given.get('module', ()))
         self.modules = strings(f'{label}.module', [getattr(m, '__name__', m) for m in modules])
         self.min_ndim = count(f'{label}.min_ndim', given.get('min_ndim', 0))
         self.max_ndim = count(f'{label}.max_ndim', given.get('max_ndim', 2**31))
-        for key in ('match', 'regex', 'module'):
-            if key in given and given[key] in ([], ()):
+        for key, patterns in dict(match=self.match, regex=self.regex, module=self.modules).items():
+            if key in given and not patterns:
                 raise ConfigError(f'{label}.{key} is empty, so the rule selects nothing.')
 
     def select(self, context: Context) -> dict[str, TensorInfo]:
@@ -64,7 +105,7 @@ class Selector:
         found = {text: with_segments(text, tensors) for text in (*self.match, *self.exclude)}
         names = [n for text in self.match for n in found[text]] if self.match else list(tensors)
         if self.regex:
-            names = [name for regex in self.regex for name in with_regex(regex, names)]
+            names = [name for regex in self.regex for name in _with_regex(regex, names)]
         if self.modules:
             names = [name for name in names if not context.classes[name].isdisjoint(self.modules)]
         # A tied tensor is excluded as soon as one of its names is.

@@ -7,11 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from ...checks import ConfigError, flag, nearest, number, some
-from ..effects import Context, Effect, Rule, Source
-from ..plan import Plan
+from ...checks import ConfigError, flag, nearest, number
+from ..effects import EFFECT_KEYS, Context, Effect, Rule, Source
 from ..tensors import TensorInfo, class_names
-from .hidden import is_matrix
 from .selectors import spelling_hint
 
 _FACTORS = (
@@ -25,19 +23,11 @@ _FACTORS = (
 STOCK_KEYS = ('custom_keys', 'bypass_duplicate', *_FACTORS)
 _VALUES = ('lr_mult', 'decay_mult', 'lr', 'weight_decay')
 _NORMS = {'_BatchNorm', '_InstanceNorm', 'GroupNorm', 'LayerNorm'}
-# MMEngine's list lacks these, so `norm_decay_mult` would leave a language model's norms decayed.
+# MMEngine's list lacks these norms of language models. Others, such as RTMPose's ScaleNorm, stay
+# out, because published configs decay them.
 _NEWER_NORMS = re.compile(r'(RMS|Layer)Norm(\d[dD])?$')
-# Published configs decay other norms, such as RTMPose's ScaleNorm, so those only get a warning.
-_NORM_NAME = re.compile(r'Norm(alization)?(\d[dD])?$')
 # In a custom_keys entry these would reach the group, where nothing reads them.
-_RULE_ONLY = (
-    'freeze',
-    'freeze_until',
-    'freeze_stats',
-    'options',
-    'extra_options',
-    'layer_decay_rate',
-)
+_RULE_ONLY = {*EFFECT_KEYS, 'extra_options', 'layer_decay_rate'} - {'group'}
 
 
 def is_mmcv_dcn(module: nn.Module) -> bool:
@@ -51,9 +41,8 @@ def _name_in_stock(tensor: TensorInfo) -> str:
 
 
 def _factor_effect(key: str, factor: float) -> Effect:
-    source = Source(key=key, patterns=('conv_offset',) if key == 'dcn_offset_lr_mult' else ())
     lr_mult, decay_mult = (factor, 1) if key.endswith('lr_mult') else (1, factor)
-    return Effect(reason=key, source=source, lr_mult=lr_mult, decay_mult=decay_mult)
+    return Effect(reason=key, source=Source(key=key), lr_mult=lr_mult, decay_mult=decay_mult)
 
 
 def _custom_effect(key: str, cfg: Any) -> Effect:
@@ -62,8 +51,7 @@ def _custom_effect(key: str, cfg: Any) -> Effect:
         raise ConfigError(f'{label} must be a dict such as dict(lr_mult=0.1), not {cfg!r}.')
     values = {name: value for name, value in cfg.items() if name in _VALUES}
     options = {name: value for name, value in cfg.items() if name not in _VALUES}
-    source = Source(key='custom_keys', patterns=(key,))
-    return Effect(reason=label, source=source, options=options, **values)
+    return Effect(reason=label, source=Source(key='custom_keys'), options=options, **values)
 
 
 class StockRule(Rule):
@@ -144,28 +132,3 @@ class StockRule(Rule):
                 "dcn_offset_lr_mult has no offsets to act on: it sees only compiled mmcv's "
                 'deformable convolutions. dcn_lr_mult goes by names, and works on any model.'
             )
-
-
-def _decides_decay(effect: Effect) -> bool:
-    """Has the user chosen this tensor's decay? A `custom_keys` entry overrides the factors."""
-    sets_decay = effect.decay_mult != 1 or effect.weight_decay is not None
-    return sets_decay or effect.source.key == 'custom_keys'
-
-
-def missed_norms(plan: Plan, cfg: Mapping[str, Any]) -> list[str]:
-    """Warn of norms that `norm_decay_mult` does not reach, if nothing else sets their decay."""
-    factor = number('norm_decay_mult', cfg.get('norm_decay_mult', 1))
-    missed = dict.fromkeys(
-        type(entry.tensor.module).__name__
-        for entry in plan.entries
-        if entry.weight_decay
-        and not (entry.frozen or is_matrix(entry.tensor.shape))
-        and _NORM_NAME.search(type(entry.tensor.module).__name__)
-        and not any(map(_decides_decay, entry.effects))
-    )
-    if factor == 1 or not missed:
-        return []
-    return [
-        f'norm_decay_mult does not cover {some(missed)}, as in MMEngine, so they keep the full '
-        f'decay. Add rules=[dict(module={list(missed)}, decay_mult={factor:g})].'
-    ]
