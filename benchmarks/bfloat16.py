@@ -1,0 +1,52 @@
+"""Fine-tunes a pretrained language model in float32, and in bfloat16 with and without masters.
+
+It downloads the model. The text is the documentation of Python that comes with `pydoc`: 30 updates
+of 2 x 128 tokens with AdamW at lr 2e-5, and 8 x 128 other tokens for the held-out loss.
+"""
+
+import argparse
+from pydoc_data.topics import topics
+
+import torch
+from mmengine.logging import MMLogger
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mmoptim_ext import MAROptimWrapperConstructor
+
+DEVICE = 'cuda' if torch.cuda.is_available() else 'cpu'
+
+
+def held_out_loss(model, batches):
+    """Take it in float32, so that only the weights differ between the runs."""
+    weights = {name: tensor.float() for name, tensor in model.named_parameters()}
+    with torch.no_grad():
+        return torch.func.functional_call(model, weights, batches, dict(labels=batches)).loss
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('model', nargs='?', default='HuggingFaceTB/SmolLM2-135M-Instruct')
+    name = parser.parse_args().model
+    MMLogger.get_instance('benchmark', log_level='ERROR')
+    tokens = AutoTokenizer.from_pretrained(name)(' '.join(topics.values()), verbose=False).input_ids
+    rows = torch.tensor(tokens[: 128 * 68], device=DEVICE).view(-1, 128)
+    rows = rows[torch.randperm(68, generator=torch.Generator().manual_seed(0))]
+    print('| weights | held-out loss before | after | weights that moved |\n|---|--:|--:|--:|')
+    for dtype, masters in (torch.float32, True), (torch.bfloat16, True), (torch.bfloat16, False):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE).eval()
+        start = [param.detach().bfloat16().clone() for param in model.parameters()]
+        before = held_out_loss(model, rows[60:])
+        optimizer = dict(type='AdamW', lr=2e-5, betas=(0.9, 0.95), weight_decay=0.02)
+        cfg = dict(optimizer=optimizer, clip_grad=dict(max_norm=1.0), master_weights=masters)
+        wrapper = MAROptimWrapperConstructor(cfg)(model)
+        for batch in rows[:60].split(2):
+            wrapper.update_params(model(batch, labels=batch).loss)
+        moved = sum((p.bfloat16() != s).sum() for p, s in zip(model.parameters(), start))
+        share = moved / sum(map(torch.numel, start))
+        label = str(dtype).removeprefix('torch.') + ('' if masters else ', `master_weights=False`')
+        after = held_out_loss(model, rows[60:])
+        print(f'| {label} | {before:.3f} | {after:.3f} | {share:.0%} |', flush=True)
+
+
+if __name__ == '__main__':
+    main()
