@@ -99,7 +99,9 @@ def merged_groups(model):
 
 
 def ours(model, kind):
-    wrapper = build_optim_wrapper(model, wrapper_cfg(True, 'FastLamb' if kind == 'LAMB' else 'AdamW'))
+    wrapper = build_optim_wrapper(
+        model, wrapper_cfg(True, 'FastLamb' if kind == 'LAMB' else 'AdamW')
+    )
     calls = [wrapper.step, wrapper.zero_grad]
     if 'AdamW' in kind:
         calls.append(WarmupAnnealingLR(wrapper, by_epoch=False, end=1000).step)
@@ -112,7 +114,10 @@ def ours(model, kind):
 
 
 def stock(model, kind):
-    wrapper, average = build_optim_wrapper(model, wrapper_cfg(False)), ExponentialMovingAverage(model)
+    wrapper, average = (
+        build_optim_wrapper(model, wrapper_cfg(False)),
+        ExponentialMovingAverage(model),
+    )
     schedule = CosineAnnealingLR(wrapper, by_epoch=False, end=1000)
     return wrapper.step, wrapper.zero_grad, schedule.step, lambda: average.update_parameters(model)
 

@@ -1,10 +1,8 @@
 """What Runner and FlexibleRunner keep to themselves. Read in mmengine 0.10.6 to 0.11."""
 
 import contextlib
-import inspect
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mmengine.hooks import DistSamplerSeedHook
@@ -45,21 +43,6 @@ def replaced_function(name: str, function: Callable) -> Iterator[None]:
             if hasattr(module, name):
                 stack.enter_context(replaced(module, name, function))
         yield
-
-
-def _running_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Yield the name and the variables of each function that is running, innermost first.
-
-    MMEngine does not tell a checkpoint loader its runner.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        yield frame.f_code.co_name, frame.f_locals
-
-
-def calling_runner() -> Runner | None:
-    owners = (variables.get('self') for _, variables in _running_calls())
-    runner = next((owner for owner in owners if isinstance(owner, Runner | FlexibleRunner)), None)
-    return runner if hasattr(runner, '_hooks') else None  # it may still be being built
 
 
 def has_train_loop(runner: Runner) -> bool:

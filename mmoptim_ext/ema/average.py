@@ -159,7 +159,9 @@ class WeightAverage(nn.Module):
         else:
             rounds = self._rounds if momentum else []
         for shadows, lerp in zip(rounds, self._lerps):
-            tensors = [s.local() if s.is_buffer else s.source for s in shadows]
+            tensors = [s.source for s in shadows]
+            if self.update_buffers:  # a module may have replaced its buffer
+                tensors = [s.local() if s.is_buffer else s.source for s in shadows]
             own = [remainders.get(shadow) for shadow in shadows] if remainders else []
             lerp([shadow.average for shadow in shadows], tensors, own, momentum)
 

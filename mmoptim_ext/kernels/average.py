@@ -35,9 +35,7 @@ class Lerp(Job):
             places = [
                 (self.kind_of(row), (row['first'].device, row['first'].dtype)) for row in rows
             ]
-            batches = [
-                b.filled(columns) for b in self._table.sort(columns, places, [0] * len(rows))
-            ]
+            batches = self._table.sort(columns, places)
             self._table.key = ()
         for batch in batches:
             back_end(batch).average(batch, momentum)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,7 +67,7 @@ def _guard_works() -> bool:
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Send numbers to a device without waiting for it."""
-    tensor = torch.as_tensor(values, dtype=dtype, device='cpu')
+    tensor = torch.from_numpy(np.asarray(values)).to(dtype)  # numpy reads a list faster
     return (tensor.pin_memory() if device.type == 'cuda' else tensor).to(device, non_blocking=True)
 
 

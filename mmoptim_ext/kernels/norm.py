@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import shards
 from .routes import Job, back_end, trial_tensors
-from .table import Batch, Kind, Table
+from .table import Batch, Kind, Table, with_gradients
 from .torch_ops import norm_method
 
 
@@ -28,7 +28,7 @@ class GradientNorm(Job):
     def __call__(self, params: list[Any], order: float = 2.0) -> Tensor:
         """Return the norm of the gradients that `params` have, without waiting for the device."""
         powers: dict[tuple, list[Tensor]] = {holders: [] for holders in self._always}
-        for batch in self._batches([param for param in params if param.grad is not None]):
+        for batch in self._batches(params):
             own = powers.setdefault(batch.kind.holders, [])
             own += [back_end(batch).square_sum(batch)] if order == 2 else _powers(batch, order)
         device = params[0].device if params else 'cpu'
@@ -45,7 +45,8 @@ class GradientNorm(Job):
         return whole if is_max else whole ** (1 / order)
 
     def _batches(self, params: list[Any]) -> list[Batch]:
-        grads = shards.locals_of([param.grad for param in params], params)
+        params, grads, _ = with_gradients(params)
+        grads = shards.locals_of(grads, params)
         columns, key = {'grad': grads}, [*map(id, params)]
         batches = self._table.reuse(columns, key)
         if batches is None:
@@ -53,7 +54,7 @@ class GradientNorm(Job):
             places = [
                 (self.kind_of({'grad': g}, h), norm_method(g)) for g, h in zip(grads, holders)
             ]
-            batches = [b.filled(columns) for b in self._table.sort(columns, places, key)]
+            batches = self._table.sort(columns, places)
             self._table.key = key
         return batches
 

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from itertools import chain
+from itertools import chain, compress, repeat
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from . import layouts, shards
 from .gate import OPEN, Gate
 from .master import HALVES, REMAINDER, Masters
 from .routes import Job, back_end, trial_tensors
-from .table import ABSENT, MOMENTS, Batch, Columns, Group, Kind, Table
+from .table import ABSENT, MOMENTS, Batch, Columns, Group, Kind, Table, with_gradients
 
 _NO_STATE: dict[str, Any] = {}
 
@@ -61,47 +61,45 @@ class Stepper(Job):
         for group in groups:
             by_moments[self.moments(group)].append(group)
         for keys, members in by_moments.items():
-            live = [[p for p in group['params'] if p.grad is not None] for group in members]
-            self.run(self._batches(members, live, state, keys), members)
-            mark_changed([*chain(*live)])
+            self._step(members, state, keys)
 
-    def _batches(self, groups: list[Group], live: list[list], state: dict, keys: tuple) -> list:
-        table, params, classes = self._tables[keys], [*chain(*live)], dict[Hashable, int]()
+    def _step(self, groups: list[Group], state: dict, keys: tuple) -> None:
+        # This runs for every tensor at every step, so the loops are left to `map`.
+        table, classes = self._tables[keys], dict[Hashable, int]()
         labels = [classes.setdefault(self.shared(group), len(classes)) for group in groups]
-        sizes = [*map(len, live)], [len(group['params']) for group in groups]
-        key = [*map(id, params)], sizes, labels, self.master_weights
+        sizes = [len(group['params']) for group in groups]
+        everything = [*chain(*(group['params'] for group in groups))]
+        params, grads, is_live = with_gradients(everything)
+        group_of = [*compress(chain(*map(repeat, range(len(groups)), sizes)), is_live)]
+        key = [*map(id, everything)], is_live, sizes, labels, self.master_weights
 
         def read() -> tuple:
-            states = [state.get(param, _NO_STATE) for param in params]
-            columns = {'weight': params, 'grad': [param.grad for param in params]}
-            names = dict(zip(MOMENTS, keys))
+            states = [*map(state.get, params, repeat(_NO_STATE))]
+            columns, names = {'weight': params, 'grad': grads}, dict(zip(MOMENTS, keys))
             if table.has_remainders:
                 names['remainder'] = REMAINDER
-            columns |= {name: [s.get(key, ABSENT) for s in states] for name, key in names.items()}
-            owners = [index for index, members in enumerate(live) for _ in members]
-            return states, *self.rows(columns, owners, groups)
+            for name, key in names.items():
+                columns[name] = [*map(dict.get, states, repeat(key), repeat(ABSENT))]
+            return states, *self.rows(columns, group_of, groups)
 
         def step_ids(states: list[dict]) -> list[int]:
-            return [id(s.get('step')) for s in states] if self.is_counted else []
+            return [*map(id, map(dict.get, states, repeat('step')))] if self.is_counted else []
 
         states, columns, _, _ = read()
-        if (batches := table.reuse(columns, (key, step_ids(states)))) is not None:
-            return batches
-        for group, members in zip(groups, live):
-            for param in members:
-                self._prepare_state(param, group, state, keys)
-        table.has_remainders = any(REMAINDER in state.get(param, ()) for param in params)
-        states, columns, owners, sources = read()
-        places = [
-            self.place(dict(zip(columns, row)), source, groups[owner], labels[owner])
-            for *row, owner, source in zip(*columns.values(), owners, sources)
-        ]
-        batches = table.sort(columns, places, owners)
-        for batch in batches if self.is_counted else ():
-            batch.pool_counts(states)
-        self.on_sort(batches, groups, sources)
-        table.key = key, step_ids(states)
-        return [batch.filled(columns) for batch in batches]
+        if (batches := table.reuse(columns, (key, step_ids(states)))) is None:
+            for param, owner in zip(params, group_of):
+                self._prepare_state(param, groups[owner], state, keys)
+            table.has_remainders = any(REMAINDER in state.get(param, ()) for param in params)
+            states, columns, owners, sources = read()
+            places = [
+                self.place(dict(zip(columns, row)), source, groups[owner], labels[owner])
+                for *row, owner, source in zip(*columns.values(), owners, sources)
+            ]
+            batches = table.sort(columns, places, owners, states if self.is_counted else None)
+            self.on_sort(batches, groups, sources)
+            table.key = key, step_ids(states)
+        self.run(batches, groups)
+        mark_changed(params)
 
     def rows(self, columns: Columns, owners: list[int], groups: list[Group]) -> tuple:
         """Return this rank's part of the columns, with each row's group and parameter."""

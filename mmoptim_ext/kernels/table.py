@@ -6,9 +6,10 @@ Flat weights and gradients would need no table. But that takes over the model's 
 
 import copy
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -129,9 +130,17 @@ class Table:
         return [batch.filled(columns) for batch in self._batches]
 
     def sort(
-        self, columns: Columns, places: Sequence[tuple[Kind, Hashable]], owners: list[int]
+        self,
+        columns: Columns,
+        places: Sequence[tuple[Kind, Hashable]],
+        owners: list[int] | None = None,
+        counted: list[dict] | None = None,
     ) -> list[Batch]:
-        """Sort the rows by their `places`: a kind and a label. The caller then sets `key`."""
+        """Sort the rows by their `places`: a kind and a label. The caller then sets `key`.
+
+        `counted` has the optimizer's state for each row, if that counts steps.
+        """
+        owners = owners or [0] * len(places)
         kinds: dict[Kind, dict] = defaultdict(lambda: defaultdict(list))
         for row, (kind, label) in enumerate(places):
             kinds[kind][label].append(row)
@@ -139,7 +148,16 @@ class Table:
         self._batches = [Batch(k, [*runs.values()], columns, owners) for k, runs in kinds.items()]
         # The plain route waits for the device, so it comes after the launches of the others.
         self._batches.sort(key=lambda batch: batch.kind.route == 'plain' and not batch.kind.holders)
-        return self._batches
+        for batch in self._batches if counted else ():
+            batch.pool_counts(counted)  # type: ignore[arg-type]
+        return [batch.filled(columns) for batch in self._batches]
+
+
+def with_gradients(params: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[bool]]:
+    """Return the tensors that have a gradient, those gradients, and which tensors they are."""
+    grads = [*map(operator.attrgetter('grad'), params)]
+    is_live = [*map(operator.is_not, grads, repeat(None))]
+    return [*compress(params, is_live)], [*compress(grads, is_live)], is_live
 
 
 def unpool_counts(saved_states: dict) -> None:

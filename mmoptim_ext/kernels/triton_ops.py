@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, AdamW
@@ -56,7 +57,7 @@ class _DeviceTable:
         self.starts = [0, *accumulate(blocks)]
         self.addresses: list[list[int]] = [[0] * self.tensors] * len(_COLUMNS)
         self.table = self._upload([*self.addresses, batch.sizes, self.starts[:-1], batch.owners])
-        owners = torch.repeat_interleave(torch.tensor(blocks, device='cpu'))
+        owners = np.repeat(np.arange(self.tensors), blocks)
         self.owners = self._upload(owners, torch.int32)
         self.sums = torch.zeros(2 * self.starts[-1] + 2, dtype=torch.float32, device=self.device)
         self.stats = self.sums.new_zeros(self.tensors, 4)

@@ -50,7 +50,8 @@ class Clipping(Part):
     def on_attach(self) -> None:
         if getattr(self.controller.wrapper, 'clip_func', None) is nn.utils.clip_grad_norm_:
             self.controller.override_wrapper('clip_func', self.clip)
-        if self.norm.shard_groups:
+        # MMEngine's own method would only look for gradients a second time.
+        if self.norm.shard_groups or leaves_gradients_alone(self.controller.wrapper):
             self.clip_across_ranks(None)
 
     def clip_across_ranks(self, engine_norm: Callable[[], Tensor] | None) -> None:
@@ -61,8 +62,7 @@ class Clipping(Part):
 
     def _clip_on_every_rank(self) -> None:
         wrapper: Any = self.controller.wrapper
-        if self.clip(self.controller.params(), **wrapper.clip_grad_kwargs) is not None:
-            self._log()
+        self._log(wrapper.clip_func(self.controller.params(), **wrapper.clip_grad_kwargs))
 
     def takes_norm(self) -> bool:
         """Will the wrapper clip by the norm? A script that steps the optimizer bypasses that."""
@@ -119,9 +119,9 @@ class Clipping(Part):
             self.stepper.gate, self.stepper = OPEN, None
 
     def after_update(self) -> None:
-        if self._is_logged_later:
-            self._log()
+        if self._is_logged_later and self.gate:
+            self._log(self.gate.value)
 
-    def _log(self) -> None:
-        wrapper: Any = self.controller.wrapper
-        wrapper.message_hub.update_scalar('train/grad_norm', self.gate and self.gate.value)
+    def _log(self, norm: Any) -> None:
+        if norm is not None:
+            self.controller.wrapper.message_hub.update_scalar('train/grad_norm', float(norm))  # type: ignore[union-attr]
