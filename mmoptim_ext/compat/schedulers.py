@@ -1,11 +1,12 @@
 """The base class of MMEngine's schedulers, and their private state. Read in 0.10.6 to 0.11."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmengine.optim import _ParamScheduler as ParamScheduler
 
-__all__ = ['PROGRESS_KEYS', 'ParamScheduler', 'has_stock_scheduler', 'show_progress', 'stepped']
+__all__ = ['PROGRESS_KEYS', 'ParamScheduler', 'after_construction', 'show_progress', 'stepped']
 
 #: The keys in the state of MMEngine's own schedulers that are not arguments.
 PROGRESS_KEYS = frozenset(
@@ -24,6 +25,17 @@ def show_progress(scheduler: ParamScheduler, step: int, values: list[float]) -> 
     scheduler._global_step, scheduler._last_value = step, values
 
 
-def has_stock_scheduler(optimizer: object) -> bool:
-    """Was one of MMEngine's schedulers built on this optimizer or wrapper? Each leaves a count."""
-    return hasattr(optimizer, '_global_step')
+@functools.cache  # so that no class is wrapped twice
+def after_construction(cls: Any, callback: Callable[[Any], None]) -> None:
+    """From now on, pass each new instance of a scheduler class to `callback`.
+
+    A scheduler knows its optimizer but not the reverse, and neither library has a hook for this.
+    """
+    stock = cls.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        callback(self)
+
+    cls.__init__ = init

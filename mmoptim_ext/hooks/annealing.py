@@ -8,10 +8,11 @@ from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from ..checks import ConfigError, number, walk_nested
+from ..checks import ConfigError, number
 from ..registry import register
 from ..schedulers.annealing import AnnealingWeightDecay, WarmupAnnealingLR
 from ..schedulers.base import ClosedFormScheduler
+from ..schedulers.owner import Schedules
 from ..update.controller import Controller
 from ..update.wrappers import has_epochs, named_wrappers
 from .ranges import log_ranges
@@ -63,7 +64,7 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         if self.warmup_epochs and not epoch_length:
             raise ConfigError('warmup_epochs needs the length of an epoch; use warmup_iters.')
         own = {'lr'} | ({'weight_decay'} if self.final_weight_decay is not None else set())
-        for other in Controller.of(wrapper).schedulers():
+        for other in Schedules.of(Controller.of(wrapper)).controller.schedulers():
             if getattr(other, 'param_name', None) in own and not getattr(other, 'groups', None):
                 raise ConfigError(
                     f'LrWdAnnealingHook and {type(other).__name__} would both set the '
@@ -93,9 +94,6 @@ class LrWdAnnealingHook(ParamSchedulerHook):
         if epoch_length and is_infinite and not has_epochs(runner):
             epoch_length = math.ceil(epoch_length / runner.world_size)  # its length ignores ranks
         for wrapper in named_wrappers(runner.optim_wrapper).values():
-            nodes = (node for _, node in walk_nested(runner.param_schedulers))
-            others = [node for node in nodes if getattr(node, 'optimizer', None) is wrapper]
-            Controller.of(wrapper).register_schedulers(*others)
             self.schedulers += self.build_schedulers(wrapper, runner.max_iters, epoch_length)
         self._seek(runner.iter)
 

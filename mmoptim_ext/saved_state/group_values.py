@@ -1,37 +1,119 @@
 """Resumes the values in an optimizer's groups: lr, weight decay and all other options.
 
-A value that was edited in the config is used. All others come from the checkpoint.
+A value that was edited in the config is used. All others come from the checkpoint. To tell what
+was edited, a checkpoint holds each group twice: as it was saved, and as the config had built it.
 """
 
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ..checks import ConfigError, some
-from ..grouping.groups import FACTOR_KEYS, LABEL_KEYS
+from ..grouping.groups import FACTOR_KEYS, KERNEL_KEYS, LABEL_KEYS, NAME_KEYS
 from ..logs import log
-from ..schedulers.mistakes import REGISTER
 from ..schedulers.owner import Schedules
 from ..update.part import Part
 from .by_name import StateByName
-from .rule import FIXED_KEYS, SavedGroup, Values, comparable, fit, is_scheduler_key, start_values
 
+Values = Mapping[str, Any]
+
+#: A checkpoint never overwrites these keys of a group.
+FIXED_KEYS = NAME_KEYS | KERNEL_KEYS
+_ABSENT = object()
 # Stock schedulers save lists with a value for each group, and zip them with the present groups.
 _START_LISTS = ('base_values', 'base_lrs')
 _OTHER_LISTS = ('min_values', 'min_lrs', 'max_lrs', 'base_momentums', 'max_momentums')
 
 
+class SavedGroup(NamedTuple):
+    """A group at the time of the save, and as the saved run's config had built it."""
+
+    values: Values
+    configured: Values
+
+
+def is_scheduler_key(key: str) -> bool:
+    """Do schedulers put this key into groups when they are built?"""
+    one_cycle = ('max_lr', 'min_lr', 'max_momentum', 'base_momentum')
+    return key.startswith('initial_') or key in (*one_cycle, 'momentum')
+
+
+def start_values(group: Values) -> dict[str, Any]:
+    """Return `initial_lr` and the like, which schedulers record when they are built."""
+    return {key: value for key, value in group.items() if key.startswith('initial_')}
+
+
+def comparable(value: Any) -> Any:
+    """Return a value in a form in which a tensor equals a number, and a list a tuple."""
+    value = value.tolist() if isinstance(value, Tensor) else value
+    return tuple(value) if isinstance(value, list) else value
+
+
+def fit(
+    group: dict[str, Any], now: Values, sources: Sequence[SavedGroup], momentum_is_beta: bool
+) -> None:
+    """Copy the saved values of `sources[0]` into `group`, except those edited in the config.
+
+    `now` is the group as the present config builds it, and `then` as the saved run's config did.
+    `momentum_is_beta` says that a momentum scheduler would set `betas[0]`, as it does for Adam.
+
+    >>> group = dict(lr=0.01, eps=1e-6)
+    >>> saved = SavedGroup(dict(lr=0.001, eps=1e-8, step=7), dict(lr=0.01, eps=1e-8))
+    >>> fit(group, dict(group), [saved], momentum_is_beta=False)
+    >>> group
+    {'lr': 0.001, 'eps': 1e-06, 'step': 7}
+    """
+    values, then = sources[0]
+    # A scheduler that was built in mid-run added its keys late. They count as config too.
+    added = {key: values[key] for key in now if is_scheduler_key(key) and key in values}
+    then = added | dict(then)
+    scheduled = {key.removeprefix('initial_') for key in start_values({**then, **now})}
+    sets_beta = momentum_is_beta and 'momentum' in scheduled
+    moving = scheduled | {'betas'} if sets_beta else scheduled
+    for key in values.keys() - FIXED_KEYS - moving:
+        setting = key if key in then else key.removeprefix('initial_')
+        if comparable(then.get(setting, _ABSENT)) == comparable(now.get(setting, _ABSENT)):
+            group[key] = copy.deepcopy(values[key])
+    if 'lr_scale' in then and 'lr_scale' not in values:  # timm's scheduler would apply it again
+        group.pop('lr_scale', None)
+    for key in scheduled:
+        if f'initial_{key}' in now:
+            _keep_share(group, key, now, sources)
+    if sets_beta and 'initial_momentum' in now:
+        group['betas'] = (group['momentum'], group['betas'][1])
+
+
+def _keep_share(
+    group: dict[str, Any], key: str, now: Values, sources: Sequence[SavedGroup]
+) -> None:
+    """Keep a scheduled value at the same share of its start value.
+
+    An lr that had fallen from 0.1 to 0.05 becomes 0.1 if the config now starts it at 0.2. Stock
+    schedulers compute the next value from the present one, so this share is their progress.
+    """
+    start = now[f'initial_{key}']
+    for values, then in sources:
+        # A run that had no scheduler has no `initial_lr`, and started from the config's lr.
+        old_start = then.get(f'initial_{key}', values.get(f'initial_{key}', then.get(key)))
+        if old_start is None or key not in values:
+            continue
+        # OneCycleLR puts in a start value of its own, so dropping it is no edit of the config's.
+        drops_one_cycle = key == 'lr' and 'max_lr' in values and 'max_lr' not in now
+        if old_start == start or drops_one_cycle:
+            group[key] = copy.deepcopy(values[key])
+        elif old_start:
+            group[key] = start * values[key] / old_start
+        else:
+            continue  # a start value of 0 gives no share, so try the next saved group
+        return
+
+
 def _snapshot(group: Values) -> dict[str, Any]:
     return copy.deepcopy({key: value for key, value in group.items() if key not in FIXED_KEYS})
-
-
-def _start_value(group: Values, key: str, momentum_is_beta: bool) -> Any:
-    """Return a setting as it was before any scheduler moved it."""
-    if key == 'betas' and momentum_is_beta and 'initial_momentum' in group:
-        return group['initial_momentum'], group[key][1]
-    return group.get(f'initial_{key}', group[key])
 
 
 class GroupValues(Part):
@@ -55,7 +137,7 @@ class GroupValues(Part):
         self.base_lr_group = getattr(self.controller.wrapper, 'base_param_settings', None)
         self._built: list[dict[str, Any]] = []
         self._record_config()
-        Schedules.of(self.controller).refit = self._refit
+        Schedules.of(self.controller)  # it registers the schedulers that `on_start` refits
 
     def _groups(self, real: list[dict] | None = None) -> list[dict]:
         """Return the base-lr group, then the real ones. So a new group changes no index."""
@@ -150,7 +232,9 @@ class GroupValues(Part):
             if key in defaults and key in self.controller.optimizer.defaults and key not in written:
                 then[key] = defaults[key]
             elif key in written or is_scheduler_key(key) or not hasattr(value, '__float__'):
-                then[key] = _start_value(group, key, self._momentum_is_beta())
+                then[key] = group.get(f'initial_{key}', value)  # before any scheduler moved it
+                if key == 'betas' and self._momentum_is_beta() and 'initial_momentum' in group:
+                    then[key] = group['initial_momentum'], value[1]
         return then
 
     def _report(self, saved: list[SavedGroup], matches: list[dict[str, int]]) -> None:
@@ -169,7 +253,7 @@ class GroupValues(Part):
             lines = [f'  {change}: {some(names)}' for change, names in changes.items()]
             log('\n'.join(["Resuming with the config's settings, which differ:", *lines]))
 
-    def _refit(self) -> None:
+    def on_start(self) -> None:
         """Finish a resume, now that all schedulers are built and loaded."""
         controller, has_grown = self.controller, len(self._groups()) > len(self._built)
         if self._record_config():  # runner.resume() builds schedulers after it loads the optimizer
@@ -178,15 +262,16 @@ class GroupValues(Part):
         is_edited, self._sources = self._sources and starts != self._saved_starts, []
         for scheduler in controller.schedulers() if is_edited or has_grown else ():
             refit_lists(scheduler)
-        if not is_edited:
+        # Another library's scheduler, such as timm's, shows only by the start values that it adds.
+        # No Runner loads the state of one, but a plain loop may have.
+        if controller.schedulers() or controller.knows_all_schedulers or controller.clock.max_iters:
             return
-        if controller.knows_all_schedulers or starts == self._saved_starts[: len(starts)]:
-            return
-        has_others = not controller.schedulers() or Schedules.of(controller).has_unregistered()
-        if has_others and any(starts) and any(self._saved_starts):
+        saved = self._saved_starts if is_edited else []
+        if any(starts) and any(saved) and starts != saved[: len(starts)]:
             raise ConfigError(
-                "The groups or their lrs differ from the checkpoint's, and a scheduler has loaded "
-                f'the old ones. To have it follow the config, {REGISTER}'
+                "The groups or their lrs differ from the checkpoint's, and a scheduler may have "
+                'loaded the old ones. To have it follow the config, call '
+                'Controller.of(optimizer).register_schedulers(*schedulers).'
             )
 
 

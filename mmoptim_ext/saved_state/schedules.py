@@ -20,7 +20,7 @@ from ..schedulers.stock import iterate, kind_of_state, mismatch, waits_for_valid
 from ..update.controller import Controller
 from ..update.wrappers import real_groups
 from .by_name import saved_names
-from .rule import start_values
+from .group_values import start_values
 
 _NOT_SETTINGS = PROGRESS_KEYS | {'verbose', 'step', 'in_charge', 'settings', 'version'}
 

@@ -11,7 +11,7 @@ from ..checks import ConfigError, count, flag, number
 from ..registry import register
 from ..update.wrappers import real_groups
 from .base import ClosedFormScheduler, Overwrite, unit_hint
-from .curves import progress_at, warmup_annealing
+from .curves import progress_at
 from .owner import ORIGIN
 from .windows import stop
 
@@ -106,16 +106,16 @@ class WarmupAnnealingLR(ClosedFormScheduler):
 
     def value(self, peak: float, step: int, span: int) -> float:
         """Return the lr of a group with this peak. A peak of 0 stays 0."""
-        return peak and peak * warmup_annealing(
-            step,
-            span,
-            curve=self.curve,
-            warmup=self._warmup_steps(span),
-            start_ratio=self.start_ratio or self.start_lr / peak,
-            end_ratio=self.end_ratio or self.end_lr / peak,
-            endpoint=self.endpoint,
-            warmup_prefix=self.warmup_prefix,
-        )
+        warmup = self._warmup_steps(span)
+        if not peak or step >= warmup == span:  # a span that is all warm-up ends at the peak
+            return peak
+        if step < warmup:
+            first = self.start_ratio or self.start_lr / peak
+            return peak * (first + (1 - first) * step / warmup)
+        last = self.end_ratio or self.end_lr / peak
+        start = warmup if self.warmup_prefix else 0
+        to_go = self.curve(progress_at(step - start, span - start, self.endpoint))
+        return peak * (last + (1 - last) * to_go)
 
     def _values(self, groups: list[dict[str, Any]], step: int, span: int) -> list[float]:
         if self.from_present:
@@ -136,7 +136,7 @@ class WarmupAnnealingLR(ClosedFormScheduler):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        """Tells this curve from any other. An edited one starts again from the present lr."""
+        """Identifies this curve. An edited one starts again from the present lr."""
         return repr(self._saved_settings())
 
     def _has_origin(self, group: dict[str, Any]) -> bool:

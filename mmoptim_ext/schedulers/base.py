@@ -15,7 +15,7 @@ from ..logs import log
 from ..update.controller import Controller
 from ..update.wrappers import real_groups
 from .curves import build_curve, constant
-from .mistakes import REGISTER, ends_after_one_epoch
+from .mistakes import ends_after_one_epoch
 from .owner import Schedules
 from .stock import kind_of_state, mismatch
 from .windows import resolve_overlaps
@@ -79,7 +79,7 @@ class ClosedFormScheduler(ParamScheduler):
         if not any(param_name in group for group in real_groups(optimizer)):
             raise ConfigError(f'{type(self).__name__}: this optimizer has no {param_name}.')
 
-        # MMEngine's __init__ is left out, so that `has_stock_scheduler` does not count ours.
+        # MMEngine's __init__ is left out, as it would step before this object is complete.
         self.optimizer, self.param_name, self.verbose = optimizer, param_name, verbose
         self.begin, self.end, self.by_epoch = begin, end, flag('by_epoch', by_epoch)
         self.controller = Controller.of(optimizer)
@@ -96,8 +96,8 @@ class ClosedFormScheduler(ParamScheduler):
         self._overwrites_at_start = True
 
     def _register(self) -> None:
-        self.controller.register_schedulers(self, complete=False)
         Schedules.of(self.controller)
+        self.controller.register_schedulers(self, complete=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -138,12 +138,6 @@ class ClosedFormScheduler(ParamScheduler):
         ends_early = self.window()[1] < (clock.max_iters or 0)
         if self._ends_at_epoch_one and clock.has_epochs is False and ends_early:
             raise ConfigError(ends_after_one_epoch(type(self).__name__))
-        for progress in (0.0, 0.25, 0.5, 0.75, 1.0):
-            share = self.curve(progress)
-            if not (isinstance(share, int | float) and -1e-12 <= share < math.inf):
-                raise ConfigError(
-                    f'The curve must be finite and >= 0, but at {progress} gives {share!r}.'
-                )
 
     def is_constant(self) -> bool:
         return self.curve is constant
@@ -182,9 +176,6 @@ class ClosedFormScheduler(ParamScheduler):
     def _is_untouched(self, index: int, group: dict[str, Any]) -> bool:
         return self._written.get(index, group[self.param_name]) == group[self.param_name]
 
-    def _is_touched(self) -> bool:
-        return not all(self._is_untouched(*item) for item in self.own_groups().items())
-
     def apply(self, overwrite: Overwrite) -> None:
         """Work out the present step's values, and give them to the groups."""
         step, span, name = self.position, self.span, self.param_name
@@ -209,13 +200,6 @@ class ClosedFormScheduler(ParamScheduler):
 
     def step(self) -> None:
         self.controller.start()
-        is_active = 0 <= self.position < self.span - 1 and not self.from_present
-        if is_active and Schedules.of(self.controller).has_unregistered() and self._is_touched():
-            raise ConfigError(
-                f"{type(self).__name__} and one of MMEngine's schedulers would both set the "
-                f'{self.param_name}. Drop one, or give them windows (begin, end) that do not '
-                f'overlap. If your own code has changed the {self.param_name}, {REGISTER}'
-            )
         self.seek(self._calls + 1)
 
     def seek(self, calls: int) -> None:
@@ -242,7 +226,7 @@ class ClosedFormScheduler(ParamScheduler):
             version=FORMAT_VERSION,
             step=self._calls,
             by_epoch=self.by_epoch,
-            in_charge=not self._is_touched(),
+            in_charge=all(self._is_untouched(*item) for item in self.own_groups().items()),
             settings=read_numbers(self._saved_settings()),
         )
 

@@ -1,10 +1,10 @@
 """A curve maps progress in [0, 1] to a factor: 1 at the peak, and 0 at the end value."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from ..checks import number, unknown
+from ..checks import ConfigError, number
 from ..registry import CURVES, build
 
 Curve = Callable[[float], float]
@@ -32,12 +32,14 @@ def sqrt(progress: float) -> float:
 
 def build_curve(cfg: Any) -> Curve:
     """Return the curve for a name, a `dict(type=...)` or a function."""
-    cfg = dict(cfg) if isinstance(cfg, Mapping) else dict(type=cfg)
-    if isinstance(name := cfg.get('type'), str):
-        if name not in CURVES.module_dict:
-            raise unknown('curve', name, CURVES.module_dict)
-        cfg['type'] = CURVES.module_dict[name]
-    return build(CURVES, cfg)
+    curve = build(CURVES, cfg)
+    for progress in (0.0, 0.25, 0.5, 0.75, 1.0):
+        share = curve(progress)
+        if not (isinstance(share, int | float) and -1e-12 <= share < math.inf):
+            raise ConfigError(
+                f'The curve must be finite and >= 0, but at {progress} gives {share!r}.'
+            )
+    return curve
 
 
 @CURVES.register_module('wsd')
@@ -63,27 +65,3 @@ def progress_at(step: int, span: int, endpoint: bool) -> float:
     [0.0, 0.5, 1.0, 1.0, 1.0]
     """
     return 1.0 if step >= span else step / max(1, span - endpoint)
-
-
-def warmup_annealing(
-    step: int,
-    span: int,
-    *,
-    curve: Curve = cosine,
-    warmup: int = 0,
-    start_ratio: float = 0.0,
-    end_ratio: float = 0.0,
-    endpoint: bool = False,
-    warmup_prefix: bool = True,
-) -> float:
-    """Return the factor on the peak lr: a linear rise to 1, then `curve` down to `end_ratio`.
-
-    >>> [warmup_annealing(step, 6, curve=linear, warmup=2) for step in range(7)]
-    [0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0]
-    """
-    if step < warmup:
-        return start_ratio + (1 - start_ratio) * step / warmup
-    if warmup == span:  # all warm-up: it ends at the peak, for the next schedule to take over
-        return 1.0
-    start = warmup if warmup_prefix else 0
-    return end_ratio + (1 - end_ratio) * curve(progress_at(step - start, span - start, endpoint))

@@ -1,48 +1,65 @@
 """Decides the groups' lr, and all else that is scheduled, when a run starts or resumes."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from mmengine.optim.scheduler import ReduceOnPlateauParamScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
 from ..checks import ConfigError
-from ..compat.schedulers import has_stock_scheduler
+from ..compat.schedulers import ParamScheduler, after_construction
 from ..logs import log
 from ..update.controller import Controller
 from ..update.part import Part
-from .mistakes import LIFTS_ZERO, REGISTER, find_mistakes, idles_at_zero
+from .mistakes import find_mistakes, idles_at_zero
 from .windows import is_ours, resolve_overlaps
 
 #: Each group keeps, under this key, the step and the lr at which its cool-down started. There the
 #: record follows the tensors' names on a resume, and outlives `--new-schedule`.
 ORIGIN = 'lr_origin'
+# Schedulers whose optimizer has no controller yet, by id.
+_waiting: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _register(scheduler: Any) -> None:
+    if controller := Controller.find(scheduler.optimizer):
+        controller.register_schedulers(scheduler, complete=False)
+        _waiting.pop(id(scheduler), None)
+    else:
+        _waiting[id(scheduler)] = scheduler
+
+
+# One of MMEngine's may be built before anything of ours. The plateau ones skip their base class.
+after_construction(ParamScheduler, _register)
+after_construction(ReduceOnPlateauParamScheduler, _register)
 
 
 class Schedules(Part):
-    """The one owner of the values that the first iteration uses. Get it with `Schedules.of`.
+    """Checks the schedulers, and sets the values of the first iteration. See `Schedules.of`.
 
     Runners build and load in different orders, so nothing is final before `on_start`.
 
     Attributes:
-        refit: Applies the config's edits to the checkpoint's values; see `GroupValues`.
         replay: Steps an edited schedule up to the present, once; see `Replay`.
     """
 
     name = 'schedules'
-    refit: Callable[[], None] | None = None
     replay: Callable[[], None] | None = None
 
     def __init__(self) -> None:
-        self._loaded: list[tuple[float, dict | None]] = []
+        self._loaded: list[tuple[float, dict | None]] = []  # each group's lr and origin
 
     @classmethod
     def of(cls, controller: Controller) -> 'Schedules':
         part = controller.parts.get(cls.name)
         return part if isinstance(part, cls) else controller.add(cls())
 
-    def has_unregistered(self) -> bool:
-        """Is there one of MMEngine's schedulers that nobody has told the controller of?"""
-        controller = self.controller
-        targets = controller.optimizer, controller.wrapper
-        return not controller.knows_all_schedulers and any(map(has_stock_scheduler, targets))
+    def on_attach(self) -> None:
+        after_construction(LRScheduler, _register)
+        after_construction(ReduceLROnPlateau, _register)
+        for scheduler in list(_waiting.values()):
+            _register(scheduler)
 
     def after_load(self) -> None:
         if any(getattr(s, 'from_present', False) for s in self.controller.schedulers()):
@@ -54,8 +71,6 @@ class Schedules(Part):
         if mistake := next(find_mistakes(controller), next(iter(conflicts), None)):
             raise ConfigError(mistake)
         ours = sorted(filter(is_ours, schedulers), key=lambda s: s.window())
-        if self.refit:
-            self.refit()
         for scheduler in ours:
             scheduler.start()
         if self.replay:
@@ -83,12 +98,3 @@ class Schedules(Part):
                 f'{scheduler.begin + scheduler.position}, and ends at step {scheduler.end}.'
             )
         scheduler.apply(overwrite='none')
-
-    def before_update(self) -> None:
-        """A scheduler that is not registered can be neither checked nor stopped in advance."""
-        if self.has_unregistered():
-            for scheduler in self.controller.schedulers():
-                if scheduler.from_present and 0 <= scheduler.position < scheduler.span:
-                    scheduler.apply(overwrite='all')
-            if any(g.get('lr_scale') == 0 and g['lr'] for g in self.controller.groups()):
-                raise ConfigError(f'{LIFTS_ZERO} If your own code raises that lr, {REGISTER}')

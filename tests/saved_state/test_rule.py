@@ -24,7 +24,7 @@ from toy_runs import (
     update,
 )
 
-from mmoptim_ext import ConfigError, Controller, load_checkpoint
+from mmoptim_ext import ConfigError, load_checkpoint
 
 SAFE = dict(type='SafeResumeHook')
 
@@ -159,6 +159,14 @@ def test_a_cut_stays_unless_the_config_has_another_lr(tmp_path):
     assert head_lr(run('c', path, lr=0.02)) == 0.02
 
 
+def test_without_the_hook_a_hand_written_schedule_follows_a_new_lr(tmp_path, monkeypatch):
+    monkeypatch.setenv('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '1')
+    hooks = [dict(type='WarmsUpByHand')]
+    train(tmp_path, custom_hooks=hooks)
+    edited = dict(optim_wrapper=optim(optimizer=dict(type='AdamW', lr=0.02)), custom_hooks=hooks)
+    assert head_lr(train(tmp_path / 'b', tmp_path / 'epoch_1.pth', **edited)) == 0.02 * 7 / 12
+
+
 def test_a_rule_for_one_group_leaves_the_cut_in_the_others(tmp_path):
     shared = dict(
         param_scheduler=dict(type='MultiStepLR', milestones=[1]),
@@ -232,7 +240,6 @@ def test_torchs_own_schedulers_are_refitted(lr, rules):
     with Messages() as messages:
         other.load_state_dict(copy.deepcopy(wrapper.state_dict()))
     other_scheduler.load_state_dict(scheduler.state_dict())
-    Controller.of(other).register_schedulers(other_scheduler)
     assert ('lr 0.01 -> 0.001' in messages.text) == (lr == 0.001)
     for factor in (0.5, 0.25):
         groups = other.optimizer.param_groups

@@ -121,7 +121,6 @@ def test_nameless_state_goes_on_as_it_would_have(theirs, ours, frozen):
     new_wrapper, new_scheduler = start(switched, ours)
     new_wrapper.load_state_dict(saved(wrapper))
     new_scheduler.load_state_dict(scheduler.state_dict())
-    Controller.of(new_wrapper).register_schedulers(new_scheduler)
     go(model, wrapper, scheduler)
     go(switched, new_wrapper, new_scheduler)
     assert_same_weights(switched, model, 1e-6)
@@ -138,13 +137,29 @@ def test_a_stock_scheduler_reaches_every_group_after_one_group_became_many():
     other_scheduler = CosineAnnealingLR(other, end=4)
     other.load_state_dict(saved(wrapper))
     other_scheduler.load_state_dict(scheduler.state_dict())
-    with pytest.raises(ConfigError, match='register_schedulers'):
-        update(model, copy.deepcopy(other))
-    Controller.of(other).register_schedulers(other_scheduler)
     update(model, other)
     other_scheduler.step()
     groups = other.optimizer.param_groups
     assert [g['lr'] for g in groups] == pytest.approx([0.005 * g['lr_scale'] for g in groups])
+
+
+def test_another_librarys_scheduler_must_be_registered_to_resume_with_another_lr():
+    class TimmLike:
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+            self.base_values = [g.setdefault('initial_lr', g['lr']) for g in optimizer.param_groups]
+
+    model = ToyNet()
+    wrapper, other = (build(model, 'MAR', dict(type='AdamW', lr=lr)) for lr in (0.1, 0.2))
+    scheduler, other_scheduler = TimmLike(wrapper.optimizer), TimmLike(other.optimizer)
+    update(model, wrapper)
+    other.load_state_dict(saved(wrapper))
+    other_scheduler.base_values = scheduler.base_values
+    with pytest.raises(ConfigError, match='register_schedulers'):
+        update(model, copy.deepcopy(other))
+    Controller.of(other).register_schedulers(other_scheduler)
+    update(model, other)
+    assert other_scheduler.base_values == [0.2, 0.2]
 
 
 def test_nameless_state_in_an_unknown_order_is_refused():

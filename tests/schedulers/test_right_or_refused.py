@@ -66,13 +66,37 @@ def test_one_cycle_over_layer_decay_is_refused_with_a_list_that_works(tmp_path, 
     assert [16 * step['embed.weight'] for step in runner.recorder.lr] == head_lr(runner)
 
 
-def test_a_floor_never_trains_what_has_lr_mult_0(tmp_path):
+@HOOK_OR_NONE
+def test_a_floor_never_trains_what_has_lr_mult_0(tmp_path, hooks):
     shared = dict(optim_wrapper=STEM_AT_ZERO, param_scheduler=steps('PolyLR', eta_min=1e-3))
-    assert 'freeze=True' in refusal(tmp_path, **shared)
-    runner = make_runner(tmp_path, custom_hooks=[], **shared)
-    with pytest.raises(ConfigError, match='freeze=True'):
-        runner.train()
-    assert torch.equal(runner.model.embed.weight, ToyNet().embed.weight)
+    assert 'freeze=True' in refusal(tmp_path, custom_hooks=hooks, **shared)
+
+
+@pytest.mark.parametrize(
+    ('runner_type', 'scheduler'),
+    [
+        ('Runner', steps('CosineAnnealingLR', eta_min_ratio=0.1)),
+        ('FlexibleRunner', steps('CosineRestartLR', periods=[24], eta_min_ratio=0.1)),
+        ('Runner', dict(type='ReduceOnPlateauLR', monitor='toy/loss', patience=0, threshold=0.999)),
+    ],
+)
+def test_without_the_hook_a_stock_scheduler_follows_new_groups_and_a_new_lr(
+    tmp_path, runner_type, scheduler
+):
+    shared = dict(runner_type=runner_type, param_scheduler=scheduler, custom_hooks=[], **VALIDATION)
+    whole = train(tmp_path, optim_wrapper=optim('Grouped'), **shared)
+    edited = optim('LayerDecay', dict(type='AdamW', lr=0.02))
+    resumed = train(tmp_path / 'b', tmp_path / 'epoch_1.pth', optim_wrapper=edited, **shared)
+    same = train(tmp_path / 'c', tmp_path / 'epoch_1.pth', optim_wrapper=optim('Grouped'), **shared)
+    assert head_lr(same)[-1] < head_lr(whole)[0]
+    assert head_lr(resumed) == pytest.approx([2 * lr for lr in head_lr(same)])
+    assert [16 * step['embed.weight'] for step in resumed.recorder.lr] == head_lr(resumed)
+
+
+def test_without_the_hook_a_run_of_one_epoch_may_have_a_stock_scheduler(tmp_path):
+    short = dict(train_cfg=dict(by_epoch=True, max_epochs=1), custom_hooks=[])
+    runner = train(tmp_path, param_scheduler=dict(type='StepLR', step_size=1), **short)
+    assert head_lr(runner) == [0.01] * 6
 
 
 @HOOK_OR_NONE

@@ -202,11 +202,11 @@ def test_schedules_that_fight_stop_the_run_before_an_update(tmp_path, schedules)
 
 
 @pytest.mark.parametrize('order', [1, -1])
-def test_a_fight_with_a_scheduler_that_is_not_registered_is_found(order):
+def test_a_fight_in_a_plain_loop_is_found_before_an_update(order):
     wrapper = plain()
-    schedulers = [kind(wrapper, end=5) for kind in (WarmupAnnealingLR, CosineAnnealingLR)]
+    _alive = [kind(wrapper, end=5) for kind in (WarmupAnnealingLR, CosineAnnealingLR)[::order]]
     with pytest.raises(ConfigError, match='would both set the lr'):
-        trace(wrapper, schedulers[::order], 2)
+        wrapper.step()
 
 
 def test_a_plain_loop_may_change_the_lr_between_steps():
