@@ -26,7 +26,7 @@ FIXED_KEYS = NAME_KEYS | KERNEL_KEYS
 _ABSENT = object()
 # Stock schedulers save lists with a value for each group, and zip them with the present groups.
 _START_LISTS = ('base_values', 'base_lrs')
-_OTHER_LISTS = ('min_values', 'min_lrs', 'max_lrs', 'base_momentums', 'max_momentums')
+_OTHER_LISTS = ('min_values', 'min_lrs', 'max_lrs', 'lr_lambdas', 'base_momentums', 'max_momentums')
 
 
 class SavedGroup(NamedTuple):

@@ -250,6 +250,17 @@ def test_torchs_own_schedulers_are_refitted(lr, rules):
         other_scheduler.step()
 
 
+def test_torchs_lambda_scheduler_reaches_a_group_that_is_added():
+    model = ToyNet()
+    wrapper = build(model, 'MAR')
+    scheduler = torch.optim.lr_scheduler.LambdaLR(wrapper.optimizer, lambda t: 0.5**t)
+    extra = torch.zeros(1, requires_grad=True)
+    wrapper.optimizer.add_param_group(dict(params=[extra], lr=1.0, initial_lr=1.0))
+    update(model, wrapper)
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.005, 0.005, 0.5]
+
+
 def test_the_state_of_a_zero_optimizer_is_that_of_the_plain_one():
     model = ToyNet()
     wrapper = build(model, 'MAR', dict(type='ZeroShardedOptimizer', optimizer_type='AdamW'))
