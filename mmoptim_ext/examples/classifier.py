@@ -12,6 +12,9 @@ from ..checkpoints.unpickling import load_checkpoint
 from ..checks import ConfigError
 from .data import per_sample
 
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+
 
 def class_scores(logits: Tensor, label: Tensor) -> list[dict[str, float]]:
     return per_sample(
@@ -53,3 +56,26 @@ class ExampleClassifier(BaseModel):
         if mode == 'loss':
             return {'loss': F.cross_entropy(logits, label, label_smoothing=0.1)}
         return class_scores(logits, label)
+
+
+@MODELS.register_module()
+class ExampleHubBackbone(nn.Module):
+    """A pretrained ViT from the Hugging Face Hub or a folder; `overrides` change its config."""
+
+    def __init__(self, name: str, **overrides: object) -> None:
+        super().__init__()
+        try:
+            from transformers import AutoModel
+        except ImportError:
+            raise ConfigError(
+                "This config needs transformers: pip install '.[transformers]'"
+            ) from None
+        try:
+            self.model = AutoModel.from_pretrained(name, **overrides)
+        except OSError as error:
+            raise ConfigError(f'Cannot load the pretrained model {name!r}: {error}') from None
+        self.width = self.model.config.hidden_size
+
+    def forward(self, grey: Tensor) -> Tensor:
+        mean, std = (grey.new_tensor(v).view(3, 1, 1) for v in (_IMAGENET_MEAN, _IMAGENET_STD))
+        return self.model(pixel_values=(grey - mean) / std).pooler_output

@@ -12,7 +12,7 @@ _POINTS = 9  # they start as a 3 x 3 window
 
 
 class DeformableMixer(nn.Module):
-    """Each pixel chooses where to look (`offset`) and how much each place counts (`mask`)."""
+    """Each pixel chooses where to look (`offset`) and how much each point counts (`mask`)."""
 
     def __init__(self, width: int, groups: int = 2) -> None:
         super().__init__()
@@ -37,9 +37,9 @@ class DeformableMixer(nn.Module):
 
         local = F.gelu(self.dw_conv(x.permute(0, 3, 1, 2))).permute(0, 2, 3, 1)
         offsets = by_group(self.offset(local)).unflatten(2, (_POINTS, 2))
-        places = lattice(side)[:, None] + lattice(3) + offsets
+        points = lattice(side)[:, None] + lattice(3) + offsets
         values = by_group(self.input_proj(x)).transpose(1, 2).unflatten(2, (side, side))
-        seen = F.grid_sample(values.float(), 2 * places / side, align_corners=False)
+        seen = F.grid_sample(values.float(), 2 * points / side, align_corners=False)
         mixed = (seen * by_group(self.mask(local)).softmax(-1)[:, None]).sum(-1)
         return self.output_proj(mixed.reshape(batch, width, side, side).permute(0, 2, 3, 1))
 

@@ -1,9 +1,10 @@
-"""Says how far back a config's weight average reaches, and what is wrong with it."""
+"""Reports the horizon of a config's EMA, and what is wrong with it."""
 
 import math
 from collections.abc import Mapping
 
 from mmengine.hooks import EMAHook
+from mmengine.registry import HOOKS
 from torch import nn
 
 from ...checks import ConfigError
@@ -12,7 +13,6 @@ from ...ema.momentum import Momentum
 from ...ema.stock import faults
 from ...registry import class_name
 from .explanation import Explanation
-from .timing import hooks_of, measure_duration
 
 _LATE = 10**9  # a step by which every momentum has settled
 
@@ -21,7 +21,7 @@ def _describe(explanation: Explanation, hook: EMAHook, momentum: Momentum) -> No
     name, length = type(hook).__name__, explanation.iters_per_epoch
     accumulation = min(member.accumulation for member in explanation.members)
     batches_per_step = accumulation if isinstance(hook, FastEMAHook) else 1
-    duration, moves = measure_duration(explanation), None
+    duration, moves = explanation.duration(), None
     if duration and (length or not (duration.epochs or hook.begin_epoch)):
         begin = max(hook.begin_iter - 1, (hook.begin_epoch - 1) * duration.epoch_length, 0)
         moves = math.ceil((duration.iterations - begin) / batches_per_step / momentum.interval)
@@ -55,9 +55,7 @@ def check_averages(explanation: Explanation, model: nn.Module) -> None:
     sharded = 'FSDP' in kind or (strategy.get('zero_optimization') or {}).get('stage') == 3
     ddp = kind == 'DDPStrategy' or (not kind and cfg.get('launcher', 'none') != 'none')
     ddp &= class_name(cfg.get('runner_type', '')) == 'FlexibleRunner'
-    for arguments in hooks_of(cfg, EMAHook):
-        cls = arguments.pop('type')
-        hook = cls(**arguments)
+    for hook in map(HOOKS.build, explanation.hooks_of(EMAHook)):
         explanation.warnings += faults(hook, model, sharded=sharded, flexible_ddp=ddp)
         try:
             _describe(explanation, hook, Momentum(hook.ema_cfg))

@@ -5,28 +5,27 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mmengine import registry
 from mmengine.config import Config, ConfigDict
+from mmengine.hooks import ParamSchedulerHook
 from mmengine.optim import BaseOptimWrapper, DefaultOptimWrapperConstructor
-from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS, DefaultScope
 from torch import nn
 
-from ...checks import ConfigError, some, walk_nested
+from ...checks import ConfigError, as_list, some
 from ...compat.wrappers import accumulation
 from ...constructors.base import GroupedOptimWrapperConstructor
 from ...grouping.adopt import WatchedKeys, plan_from_groups
-from ...grouping.effects import Effect
-from ...grouping.plan import Base, Entry, Plan
+from ...grouping.plan import Base, Plan
 from ...grouping.rules.yolo import check_bias_warmup
 from ...grouping.tensors import TensorInfo, list_tensors
-from ...registry import OURS, full_name, lookup, namesakes
+from ...registry import find, full_name, lookup, namesakes
 from ...update.wrappers import named_wrappers, real_groups
 from . import schedule
 from .averaging import check_averages
 from .explanation import Explanation, Member
-from .fold import fold
 from .foreign import add_reasons
+from .phrases import fold
 from .stand_ins import for_cpu, may_need_weights, without_weights
-from .timing import hook_cfgs
 
 _TABLE_OR_TOKEN = re.compile(
     r'pos(ition|itional)?_emb|rel(ative)?_pos|class_embedding|(cls|mask|dist|reg|register)_token'
@@ -37,7 +36,7 @@ def _build_model(cfg: Config) -> nn.Module:
     model_cfg = copy.deepcopy(cfg.model)
     if cfg.get('data_preprocessor') is not None:  # as the Runner does
         model_cfg.setdefault('data_preprocessor', cfg.data_preprocessor)
-    return MODELS.build(model_cfg)
+    return registry.MODELS.build(model_cfg)
 
 
 def _read_member(
@@ -64,11 +63,8 @@ def _add_untrained(members: list[Member], tensors: list[TensorInfo], author: str
     planned = {entry.tensor for member in members for entry in member.plan.entries}
     rest = [tensor for tensor in tensors if tensor not in planned]
     forgotten = [tensor.name for tensor in rest if tensor.param.requires_grad]
-    left_out = Effect(reason=f'left out by {author}', freeze=True)
     last = members[-1].plan
-    for tensor in rest:
-        effects = [left_out] if tensor.param.requires_grad else []
-        last.entries.append(Entry(tensor, effects, last.base, frozen=True))
+    last.entries += plan_from_groups(rest, [], last.base, author).entries
     order = {tensor: index for index, tensor in enumerate(tensors)}
     for member in members:
         member.plan.entries.sort(key=lambda entry: order.get(entry.tensor, len(order)))
@@ -84,7 +80,7 @@ def _run_constructor(cfg: Config, model: nn.Module) -> tuple[str, list[Member], 
     """Run the config's constructor. Return its full name, its optimizers, and warnings."""
     wrapper_cfg = for_cpu(copy.deepcopy(cfg.optim_wrapper))
     named = wrapper_cfg.pop('constructor', 'DefaultOptimWrapperConstructor')
-    cls = lookup(OPTIM_WRAPPER_CONSTRUCTORS, named)
+    cls = lookup(registry.OPTIM_WRAPPER_CONSTRUCTORS, named)
     author, paramwise_cfg = cls.__name__, wrapper_cfg.pop('paramwise_cfg', None)
     is_ours = isinstance(cls, type) and issubclass(cls, GroupedOptimWrapperConstructor)
     # Other constructors ignore unknown keys without a word, so we record the keys that they read.
@@ -111,19 +107,35 @@ def _run_constructor(cfg: Config, model: nn.Module) -> tuple[str, list[Member], 
     members = [_read_member(cfg, name, wrappers[name], tensors, author) for name in wrappers]
     warnings = [message for member in members for message in member.plan.warnings]
     for wrapper in wrappers.values():
-        warnings += check_bias_warmup(hook_cfgs(cfg), model, wrapper)
+        warnings += check_bias_warmup(_hook_cfgs(cfg), model, wrapper)
     if foreign := [member for member in members if not hasattr(wrappers[member.name], 'plan')]:
         warnings += add_reasons(foreign, model, watched, build_again, author)
     model.train()  # many backbones act on `frozen_stages` only now
     return full_name(cls), members, warnings + _add_untrained(members, tensors, author)
 
 
-def _pin_names(cfg: Config) -> None:
-    """Replace our names by their classes, before the other config of a diff can reassign them."""
-    keys = 'param_scheduler', 'default_hooks', 'custom_hooks'
-    for _, node in walk_nested([cfg.get(key) for key in keys]):
-        if isinstance(node, dict) and (name := node.get('type')) in OURS:
-            node['type'] = lookup(OURS[name][0], name)
+def _hook_cfgs(cfg: Config) -> list[dict[str, Any]]:
+    """Return the config's default and custom hooks, and the scheduler hook that a Runner adds."""
+    default = {'param_scheduler': dict(type=ParamSchedulerHook), **(cfg.get('default_hooks') or {})}
+    hooks = [*default.values(), *as_list(cfg.get('custom_hooks'))]
+    return [hook for hook in hooks if isinstance(hook, dict)]
+
+
+def _scheduler_cfgs(cfg: Config, name: str) -> list[dict[str, Any]]:
+    """Return the entries of `param_scheduler` that apply to the optimizer of this name."""
+    cfgs: Any = cfg.get('param_scheduler') or []
+    if isinstance(cfgs, Mapping) and 'type' not in cfgs:
+        if name not in cfgs:
+            raise ConfigError(f"param_scheduler needs a 'type', or an entry for {name!r}.")
+        cfgs = cfgs[name]
+    return as_list(cfgs)
+
+
+def _with_classes(root: registry.Registry, cfgs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Replace each `type` by its class now, as the other config of a diff may reuse the name."""
+    for cfg in cfgs:
+        cfg['type'] = find(root, cfg.get('type'), cfg.get('_scope_')) or cfg.get('type')
+    return [{key: cfg[key] for key in cfg if key not in ('priority', '_scope_')} for cfg in cfgs]
 
 
 def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Explanation:
@@ -132,7 +144,7 @@ def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Expla
         if not isinstance(cfg.get(key), Mapping):
             raise ConfigError(f'{path} has no `{key}`, so there is nothing to explain.')
     notes = []
-    with DefaultScope.overwrite_default_scope(cfg.get('default_scope', 'mmengine')):
+    with registry.DefaultScope.overwrite_default_scope(cfg.get('default_scope', 'mmengine')):
         try:
             model = without_weights(lambda: _build_model(cfg))
             author, members, warnings = _run_constructor(cfg, model)
@@ -142,10 +154,15 @@ def explain(cfg: Config, path: str, iters_per_epoch: int | None = None) -> Expla
             model = _build_model(cfg)
             author, members, warnings = _run_constructor(cfg, model)
             notes.append('The model does not build on the meta device, so it was given weights.')
-        explanation = Explanation(path, cfg, author, members, iters_per_epoch, warnings, notes)
-        explanation.warnings += [*schedule.check(explanation), *namesakes(cfg)]
+        warnings += namesakes(cfg)
+        for member in members:
+            cfgs = _scheduler_cfgs(cfg, member.name)
+            member.schedulers = _with_classes(registry.PARAM_SCHEDULERS, cfgs)
+        hooks = _with_classes(registry.HOOKS, _hook_cfgs(cfg))
+        hooks = [hook for hook in hooks if isinstance(hook['type'], type)]
+        explanation = Explanation(path, cfg, author, members, hooks, iters_per_epoch, notes)
+        explanation.warnings += warnings + schedule.check(explanation)
         check_averages(explanation, model)
-        _pin_names(cfg)
     if base_size := explanation.auto_scale_lr:
         notes.append(
             'auto_scale_lr is on: training multiplies each lr shown here by the total batch size '

@@ -45,8 +45,9 @@ def _quiet() -> Iterator[None]:
 
 def run(args: argparse.Namespace) -> int:
     # Imported here, so that `train` and `test` do not wait for matplotlib.
-    from . import diff, page, plot, records, schedule, terminal
+    from . import diff, documents, plot, schedule, terminal
     from .build import decayed_tables, explain
+    from .explanation import jsonable
 
     if args.iters_per_epoch is not None:
         count('--iters-per-epoch', args.iters_per_epoch, at_least=1)
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         explanation = explain(cfg, str(args.config), args.iters_per_epoch)
         explanation.warnings += unread_keys(cfg)
         chosen = explanation.tensors(args.why)
-        if args.plot or args.html:  # before the other config can give a name to another class
+        if args.plot or args.html:  # now, so that the plot has no notes on other matters
             figure = plot.draw(explanation, schedule.simulate(explanation))
         if args.diff:
             other = explain(load_config(args.diff), args.diff, args.iters_per_epoch)
@@ -72,14 +73,15 @@ def run(args: argparse.Namespace) -> int:
                 plot.save(figure, args.plot)
         if args.html:
             with writing(args.html):
-                args.html.write_text(page.render(explanation, figure), encoding='utf-8')
+                args.html.write_text(documents.as_html(explanation, figure), encoding='utf-8')
 
     with ignoring_broken_pipe():
         if args.json:
-            data = records.as_json(explanation, chosen)
+            data = documents.as_json(explanation, chosen)
             if args.diff:
                 data['constructors'] = [explanation.constructor, other.constructor]
-                data['differences'] = records.differences_as_json(differences)
+                changed = jsonable(differences).items()
+                data['differences'] = [dict(name=name, changes=found) for name, found in changed]
             print(json.dumps(data, indent=1))
             for note in explanation.notes:
                 print(f'note: {printable(note)}', file=sys.stderr)

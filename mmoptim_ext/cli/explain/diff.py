@@ -9,11 +9,9 @@ import numpy as np
 from mmengine.hooks import ParamSchedulerHook
 
 from ...checks import ConfigError, some
-from ...hooks.annealing import LrWdAnnealingHook
 from ...registry import class_name
 from . import schedule
-from .explanation import Explanation, Member, jsonable
-from .timing import ASSUMED_NOTE, hooks_of, measure_duration, not_simulated, scheduler_cfgs
+from .explanation import ASSUMED_NOTE, Explanation, Member, jsonable
 
 #: The settings of one tensor that differ, each as the first and as the second config has it.
 Changes = dict[str, tuple[Any, Any]]
@@ -62,7 +60,7 @@ def _shared_settings(explanation: Explanation, member: Member) -> dict[str, Any]
             'accumulative_counts': member.accumulation,
             'auto_scale_lr': explanation.auto_scale_lr,
             'strategy': cfg.get('strategy'),
-            'schedulers not run': not_simulated(explanation, member) or None,
+            'schedulers not run': explanation.not_simulated(member) or None,
         }
     )
 
@@ -93,11 +91,9 @@ def _changes(a: dict[str, Any], b: dict[str, Any]) -> Changes:
 def _schedule_inputs(explanation: Explanation) -> list:
     """Return all that the curves depend on but the start values. Equal inputs need no replay."""
     members, train = explanation.members, explanation.cfg.get('train_cfg') or {}
-    hooks = hooks_of(explanation.cfg, LrWdAnnealingHook)
-    is_stepped = bool(hooks_of(explanation.cfg, ParamSchedulerHook))
-    inputs = [hooks, is_stepped, train.get('max_epochs'), train.get('max_iters')]
-    inputs += [scheduler_cfgs(explanation, member) for member in members]
-    cfgs = hooks + scheduler_cfgs(explanation, *members)
+    cfgs, is_stepped = explanation.schedules(), bool(explanation.hooks_of(ParamSchedulerHook))
+    inputs = [cfgs, is_stepped, train.get('max_epochs'), train.get('max_iters')]
+    inputs += [member.schedulers for member in members]
     if any(cfg.get('per_update') for cfg in cfgs):
         inputs.append([member.accumulation for member in members])
     if any('groups' in cfg or 'final_weight_decay' in cfg for cfg in cfgs):
@@ -136,7 +132,7 @@ def _note_what_is_not_compared(first: Explanation, second: Explanation) -> None:
     a, b = first.cfg.to_dict(), second.cfg.to_dict()
     if keys := [k for k in _OTHER_KEYS if jsonable(a.get(k) or None) != jsonable(b.get(k) or None)]:
         first.notes.append(f'Not compared, and spelt differently: {", ".join(keys)}.')
-    left_out = not_simulated(first, *first.members) + not_simulated(second, *second.members)
+    left_out = first.not_simulated(*first.members) + second.not_simulated(*second.members)
     if names := sorted({cfg['type'] for cfg in left_out}):
         first.notes.append(
             f'Not compared: the values that {some(names)} will set. A hook that picks groups by '
@@ -172,7 +168,7 @@ def compare(first: Explanation, second: Explanation) -> dict[str, Changes]:
     changes = {name: _changes(a.get(name, absent), b.get(name, absent)) for name in a | b}
     _note_what_is_not_compared(first, second)
     if _schedule_inputs(first) != _schedule_inputs(second):
-        durations = list(filter(None, map(measure_duration, (first, second))))
+        durations = list(filter(None, (first.duration(), second.duration())))
         if any(duration.assumed for duration in durations):
             first.notes.append(ASSUMED_NOTE)
         # Both are replayed with one length of an epoch, so that their iterations match.

@@ -17,10 +17,9 @@ from ...checks import printable, unknown
 from ...grouping.plan import Entry
 from ...grouping.summary import counted
 from ...grouping.tensors import ancestors, layer_of
-from .explanation import Explanation, Member, lr_of
-from .fold import shared_prefix
+from .explanation import ASSUMED_NOTE, Explanation, Member, lr_of
+from .phrases import shared_prefix
 from .schedule import Curves
-from .timing import ASSUMED_NOTE
 
 _FORMATS = ('.png', '.pdf', '.svg')
 _MOST_IN_LEGEND = 6
@@ -165,7 +164,7 @@ def _draw_row(row: Sequence[Axes], member: Member, curves: Curves | None) -> Non
             axes.set(xticks=[], yticks=[])
     else:
         _over_time(row[0], curves, 'lr', groups, [colours[lr_of(g[0])] for g in groups])
-        peaks = curves.weight_decay.max(axis=0)
+        peaks = curves.of('weight_decay').max(axis=0)
         warm = _colours(set(peaks), 'copper', lightest=0.8, darkest=0.3)
         _over_time(row[1], curves, 'weight_decay', groups, [warm[peak] for peak in peaks])
     _over_layers(row[2], member, colours)

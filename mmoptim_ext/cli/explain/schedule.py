@@ -10,7 +10,7 @@ import torch
 from mmengine.hooks import ParamSchedulerHook
 from mmengine.logging import MessageHub
 from mmengine.optim import OptimWrapper
-from mmengine.registry import HOOKS, PARAM_SCHEDULERS, DefaultScope
+from mmengine.registry import HOOKS, PARAM_SCHEDULERS
 
 from ...checks import ConfigError, some
 from ...compat.schedulers import ParamScheduler
@@ -21,15 +21,7 @@ from ...schedulers.mistakes import ends_after_one_epoch
 from ...schedulers.owner import Schedules
 from ...schedulers.stock import iterate, waits_for_validation
 from ...update.controller import Controller
-from .explanation import Explanation, Member
-from .timing import (
-    ASSUMED_NOTE,
-    Duration,
-    hooks_of,
-    measure_duration,
-    not_simulated,
-    scheduler_cfgs,
-)
+from .explanation import ASSUMED_NOTE, Duration, Explanation, Member
 
 _SAMPLES = 2000
 _MOST_ITERATIONS = 5_000_000  # for schedulers that must be stepped through each one
@@ -48,14 +40,6 @@ class Curves:
     values: dict[str, np.ndarray]
     groups: list[dict[str, Any]]
     is_branch: bool
-
-    @property
-    def lr(self) -> np.ndarray:
-        return self.values['lr']
-
-    @property
-    def weight_decay(self) -> np.ndarray:
-        return self.values['weight_decay']
 
     def of(self, key: str) -> np.ndarray:
         """Return the table of any key. One that no scheduler sets is constant."""
@@ -92,25 +76,22 @@ def _build_schedulers(
     if not duration.assumed:  # a guess must not get a schedule refused
         clock.epoch_length = duration.epoch_length if duration.epochs else duration.iterations
     epochs = duration.epochs or 1  # the iteration loop calls its whole run one epoch
+    arguments = dict(optimizer=wrapper, epoch_length=duration.epoch_length)
     schedulers = []
-    with DefaultScope.overwrite_default_scope(explanation.cfg.get('default_scope', 'mmengine')):
-        for cfg in copy.deepcopy(scheduler_cfgs(explanation, member)):
-            if '_scope_' not in cfg:
-                lookup(PARAM_SCHEDULERS, cfg.get('type'))  # its error suggests a spelling
+    try:
+        for cfg in copy.deepcopy(member.schedulers):
+            lookup(PARAM_SCHEDULERS, cfg['type'])  # for an unknown name, it suggests a spelling
             cfg.setdefault('end', epochs if cfg.get('by_epoch', True) else duration.iterations)
-            arguments = dict(optimizer=wrapper, epoch_length=duration.epoch_length)
             schedulers.append(PARAM_SCHEDULERS.build(cfg, default_args=arguments))
         controller.register_schedulers(*schedulers)
-        for hook in map(HOOKS.build, hooks_of(explanation.cfg, LrWdAnnealingHook)):
+        for hook in map(HOOKS.build, explanation.hooks_of(LrWdAnnealingHook)):
             schedulers += hook.build_schedulers(wrapper, duration.iterations, duration.epoch_length)
-    controller.start()
+        controller.start()
+    except Exception as error:
+        reason = str(error).rstrip('.')
+        hint = ' An epoch was assumed; pass --iters-per-epoch.' if duration.assumed else ''
+        raise ConfigError(f'The schedule cannot be built: {reason}.{hint}') from error
     return optimizer.param_groups, schedulers
-
-
-def _why_not_built(error: Exception, duration: Duration | None) -> str:
-    is_guess = duration and duration.assumed
-    hint = ' An epoch was assumed; pass --iters-per-epoch.' if is_guess else ''
-    return f'The schedule cannot be built: {str(error).rstrip(".")}.{hint}'
 
 
 def _absolute_values(scheduler: ParamScheduler, member: Member) -> Iterator[str]:
@@ -128,23 +109,21 @@ def _absolute_values(scheduler: ParamScheduler, member: Member) -> Iterator[str]
 
 def check(explanation: Explanation) -> list[str]:
     """Build the schedulers without running them, and return warnings, also if that fails."""
-    duration, schedulers = None, []
+    if (duration := explanation.duration()) is None:
+        return []
     found: list[str] = []
-    try:
-        if (duration := measure_duration(explanation)) is None:
-            return []
-        for member in explanation.members:
-            if member.plan.groups():
-                for scheduler in _build_schedulers(explanation, member, duration)[1]:
-                    schedulers.append(scheduler)
-                    found += _absolute_values(scheduler, member)
-    except Exception as error:
-        return [_why_not_built(error, duration)]
-    if schedulers and not hooks_of(explanation.cfg, ParamSchedulerHook):
-        found.append('No hook steps the schedulers: default_hooks.param_scheduler is missing.')
-    for cfg in scheduler_cfgs(explanation, *explanation.members):
-        if not duration.epochs and cfg.get('convert_to_iter_based') and 'end' not in cfg:
-            found.append(ends_after_one_epoch(class_name(cfg['type'])))
+    for member in (member for member in explanation.members if member.plan.groups()):
+        try:
+            _, schedulers = _build_schedulers(explanation, member, duration)
+        except ConfigError as error:
+            return [str(error)]
+        for scheduler in schedulers:
+            found += _absolute_values(scheduler, member)
+        if schedulers and not explanation.hooks_of(ParamSchedulerHook):
+            found.append('No hook steps the schedulers: default_hooks.param_scheduler is missing.')
+        for cfg in member.schedulers:
+            if not duration.epochs and cfg.get('convert_to_iter_based') and 'end' not in cfg:
+                found.append(ends_after_one_epoch(class_name(cfg['type'])))
     return list(dict.fromkeys(found))
 
 
@@ -170,12 +149,9 @@ def _visit(schedulers: list[ParamScheduler], duration: Duration, sampled: list) 
         info.update(before)
 
 
-def _replay(explanation: Explanation, member: Member, duration: Duration) -> Curves | None:
-    try:
-        groups, schedulers = _build_schedulers(explanation, member, duration)
-    except Exception as error:
-        raise ConfigError(_why_not_built(error, duration)) from error
-    is_stepped = hooks_of(explanation.cfg, ParamSchedulerHook)
+def _curves(explanation: Explanation, member: Member, duration: Duration) -> Curves | None:
+    groups, schedulers = _build_schedulers(explanation, member, duration)
+    is_stepped = explanation.hooks_of(ParamSchedulerHook)
     schedulers = [s for s in schedulers if is_stepped and not waits_for_validation(s)]
     stepwise = [type(s).__name__ for s in schedulers if not isinstance(s, ClosedFormScheduler)]
     if stepwise and duration.iterations > _MOST_ITERATIONS:
@@ -204,14 +180,14 @@ def _replay(explanation: Explanation, member: Member, duration: Duration) -> Cur
 
 def simulate(explanation: Explanation) -> list[Curves | None]:
     """Return each optimizer's curves. None: it trains nothing, or a note says what went wrong."""
-    duration, members, notes = measure_duration(explanation), explanation.members, explanation.notes
+    duration, members, notes = explanation.duration(), explanation.members, explanation.notes
     if duration is None:
         notes.append('train_cfg has no max_epochs or max_iters to run a schedule over.')
     elif duration.assumed:
         notes.append(ASSUMED_NOTE)
-    if names := sorted({cfg['type'] for cfg in not_simulated(explanation, *members)}):
+    if names := sorted({cfg['type'] for cfg in explanation.not_simulated(*members)}):
         notes.append(f'The curves leave out {some(names)}, which only a real run can step.')
     return [
-        _replay(explanation, member, duration) if duration and member.plan.groups() else None
+        _curves(explanation, member, duration) if duration and member.plan.groups() else None
         for member in members
     ]

@@ -17,8 +17,7 @@ from ...grouping.plan import Base, Entry
 from ...grouping.summary import counted, elements, totals
 from .diff import Changes
 from .explanation import Explanation, Member, lr_of
-from .fold import fold, one_line
-from .phrases import extras, format_lr, format_value, headline, rules_used
+from .phrases import extras, fold, format_lr, format_value, headline, one_line, rules_used
 
 _NAME_LINES = 32  # lines of names in the whole table, shared among the groups
 _BAR = 8  # characters in the bar of the highest lr

@@ -25,7 +25,7 @@ from mmengine.runner import Runner
 from mmoptim_ext.cli import main
 from mmoptim_ext.cli.explain import plot, schedule
 from mmoptim_ext.cli.explain.build import explain
-from mmoptim_ext.cli.explain.fold import fold
+from mmoptim_ext.cli.explain.phrases import fold
 
 ROOT = Path(__file__).parents[3]
 
@@ -389,8 +389,8 @@ def test_the_curves_are_those_of_a_real_run(cfg, tmp_path):
     for column, group in enumerate(explanation.members[0].plan.groups()):
         for entry in group:
             lrs, decays = zip(*(row[entry.name] for row in recorder.rows))
-            assert curves.lr[:, column] == pytest.approx(lrs, rel=1e-9)
-            assert curves.weight_decay[:, column] == pytest.approx(decays, rel=1e-9)
+            assert curves.of('lr')[:, column] == pytest.approx(lrs, rel=1e-9)
+            assert curves.of('weight_decay')[:, column] == pytest.approx(decays, rel=1e-9)
 
 
 def test_the_plot_has_a_line_for_each_rate_and_a_point_for_each_layer():

@@ -170,13 +170,13 @@ def test_the_plot_says_what_it_leaves_out(cfg, note):
 def test_a_scheduler_may_read_the_time_from_the_message_hub():
     before = dict(MessageHub.get_current_instance().runtime_info)
     curves, notes = drawn(by_iteration(5, type='ReadsTheHubLR'))
-    assert curves.lr[:, 0].tolist() == [1, 1, 1 / 2, 1 / 3, 1 / 4]
+    assert curves.of('lr')[:, 0].tolist() == [1, 1, 1 / 2, 1 / 3, 1 / 4]
     assert (notes, MessageHub.get_current_instance().runtime_info) == ('', before)
 
 
 def test_our_schedulers_are_drawn_over_any_length():
     curves, notes = drawn(by_iteration(10**8, type='WarmupAnnealingLR', curve='linear'))
-    assert curves.lr[:, 0] == pytest.approx(0.01 * (1 - curves.iterations / 1e8), abs=1e-9)
+    assert curves.of('lr')[:, 0] == pytest.approx(0.01 * (1 - curves.iterations / 1e8), abs=1e-9)
     assert (curves.iterations[-1], notes) == (10**8 - 1, '')
 
 
@@ -214,7 +214,9 @@ def test_an_absolute_value_beside_lr_factors_is_a_warning(run, optim_wrapper, sc
 def test_the_advised_schedulers_keep_the_factors(scheduler):
     explanation = explain(Config(config(LAYERED, param_scheduler=scheduler)), 'config.py')
     [curves] = schedule.simulate(explanation)
-    assert curves.lr[-1] / curves.lr[-1].max() == pytest.approx(curves.lr[0] / 0.01)
+    assert curves.of('lr')[-1] / curves.of('lr')[-1].max() == pytest.approx(
+        curves.of('lr')[0] / 0.01
+    )
     assert explanation.warnings == []
 
 

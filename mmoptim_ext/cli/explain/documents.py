@@ -1,11 +1,18 @@
-"""The explanation as JSON data."""
+"""The explanation as JSON, and as one HTML page that loads nothing else."""
 
+import base64
+import io
+from importlib import resources
 from typing import Any
 
+import jinja2
+from matplotlib.figure import Figure
+
+from ...grouping import summary
 from ...grouping.plan import Entry
-from ...grouping.summary import elements
-from .diff import Changes
+from . import phrases
 from .explanation import Explanation, Member, jsonable
+from .plot import save
 
 
 def _values(member: Member, entry: Entry) -> dict[str, Any]:
@@ -38,7 +45,7 @@ def as_json(explanation: Explanation, tensors: list[tuple[Member, Entry]]) -> di
                 'constructor': explanation.constructor,
                 **_values(member, group[0]),
                 'tensors': len(group),
-                'elements': elements(group),
+                'elements': summary.elements(group),
                 'param_names': [entry.name for entry in group],
             }
             for member, group in explanation.groups()
@@ -48,5 +55,11 @@ def as_json(explanation: Explanation, tensors: list[tuple[Member, Entry]]) -> di
     }
 
 
-def differences_as_json(differences: dict[str, Changes]) -> list[dict[str, Any]]:
-    return [{'name': name, 'changes': jsonable(changes)} for name, changes in differences.items()]
+def as_html(explanation: Explanation, figure: Figure) -> str:
+    svg = io.BytesIO()
+    save(figure, svg, format='svg', metadata={'Date': None})
+    text = resources.files(__package__).joinpath('page.html').read_text(encoding='utf-8')
+    # With autoescape, a name from a config or a model can never become markup.
+    template = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined)
+    plots = base64.b64encode(svg.getvalue()).decode()
+    return template.render(explanation=explanation, plots=plots, phrases=phrases, summary=summary)
