@@ -88,7 +88,8 @@ def _is_variable(key: str, text: str, data: dict) -> bool:
     if mentions and mentions[-1] == key:  # an assignment would end in `=`
         return True
     held = (repr(value) for _, value in walk_nested([data.get(name) for name in _READ_KEYS]))
-    return data[key] is not True and repr(data[key]) in held
+    # None, True and False occur in any config, so they are no sign of a copy.
+    return not isinstance(data[key], bool | None) and repr(data[key]) in held
 
 
 def _unread(cfg: Config) -> Iterator[tuple[str, str]]:

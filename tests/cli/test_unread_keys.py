@@ -67,10 +67,13 @@ def test_a_variable_with_a_word_of_its_own_is_no_misspelling(tmp_path, name):
         ('lr', 'no effect'),
         ('width', 'no effect'),
         ('read_by_a_hook', None),
+        ('unset', None),
+        ('off', None),
     ],
 )
 def test_an_override_with_no_effect_is_refused(tmp_path, option, message):
-    (tmp_path / 'c.py').write_text(f'{BASE}\nread_by_a_hook = 77\nwidth = 3\nmodel.update(w=width)')
+    own = 'read_by_a_hook = 77\nunset = None\noff = False\nresume = False'
+    (tmp_path / 'c.py').write_text(f'{BASE}\n{own}\nwidth = 3\nmodel.update(w=width)')
     with pytest.raises(ConfigError, match=message) if message else contextlib.nullcontext():
         assert load_config(str(tmp_path / 'c.py'), {option: 5})[option] == 5
 
