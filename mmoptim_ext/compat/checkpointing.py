@@ -18,6 +18,7 @@ def train_behind_frozen_layers() -> None:
     """Use the non-reentrant form wherever the reentrant one would silently drop all gradients.
 
     That happens when no input requires a gradient. The change lasts for the process, since a plain
-    loop does not tell us when its forward pass runs.
+    loop does not tell us when its forward pass runs. A hook that makes a frozen module's output
+    require a gradient would be local, but an in-place ReLU after that module would raise.
     """
     CheckpointFunction.apply = classmethod(_apply)  # type: ignore[method-assign, assignment]

@@ -91,7 +91,7 @@ class Freezing(Part):
         self.discarded = _stop_gradients(self.model, by_rule) if by_rule else []
         self._hold_norms(self.model)
         del self.model  # a copy of the wrapper must not take DDP along
-        if by_rule:
+        if any(e.frozen and not e.frozen_by_model for e in entries):
             train_behind_frozen_layers()
 
     def on_detach(self) -> None:

@@ -1,7 +1,6 @@
 """Trains the tensors that a model had frozen, from the moment that a hook releases them."""
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,15 +17,14 @@ from ..logs import log
 from .engines import engine_of
 from .part import Part
 
-# The keys that schedulers keep in a group, in proportion to its lr or its decay.
-_SCALED = {
-    'lr': ('lr', 'initial_lr', 'max_lr', 'min_lr'),
-    'weight_decay': ('weight_decay', 'initial_weight_decay'),
-}
+# The start values that schedulers keep in a group, in proportion to its lr or its decay.
+_STARTS = {'lr': ('initial_lr', 'max_lr', 'min_lr'), 'weight_decay': ('initial_weight_decay',)}
 
 
 class Release(Part):
     """Adds released tensors to the optimizer, in new groups with their planned values.
+
+    A new group starts where the schedule has reached. After that, schedulers and hooks set it.
 
     Args:
         model: The whole model, inside its DDP wrapper if it has one.
@@ -49,10 +47,14 @@ class Release(Part):
 
     def before_backward(self, loss: Tensor | None = None) -> None:
         if names := [name for name, param in self.waiting.items() if param.requires_grad]:
-            self._add(names)
-            self.controller.start()
+            added = self._add(names)
+            planned = [dict(group) for group, _ in added]
+            self.controller.start()  # records the config's values, and lets our schedulers set them
+            for (group, present), before in zip(added, planned):
+                group.update({key: present[key] for key in present if group[key] is before[key]})
 
-    def _add(self, names: list[str]) -> None:
+    def _add(self, names: list[str]) -> list[tuple[dict, dict]]:
+        """Add the groups. Return each with its values at the present step of the schedule."""
         if engine := engine_of(self.controller.wrapper):
             raise ConfigError(
                 f'{some(names)} had requires_grad=False when {engine} started, so it cannot train '
@@ -64,43 +66,42 @@ class Release(Part):
         entries = [e for e in plan.entries if e.tensor.param in params]
         entries = [replace(e, frozen=e.frozen and not e.frozen_by_model) for e in entries]
         released = Plan(plan.base, entries)
+        added = []
         for members, group in zip(released.groups(), released.param_groups()):
-            # Start from what schedulers and the optimizer have put into the first group.
-            first = settings_of(optimizer.param_groups[0])
-            progress = {key: first[key] for key in first.keys() - self.built[0].settings().keys()}
-            group |= {f'initial_{key}': group[key] for key in _SCALED if f'initial_{key}' in first}
-            group = copy.deepcopy(progress) | group
-            self._follow(group, members[0])
+            present = self._imitate(group, members[0])
             self.added[len(optimizer.param_groups)] = members
             optimizer.add_param_group(group)
+            added.append((optimizer.param_groups[-1], present))
             log(f'Released tensors join the optimizer: {some(group["param_names"])}.')
+        return added
 
-    def _follow(self, group: dict[str, Any], entry: Entry) -> None:
-        """Keep a new group at its planned ratio to the most similar of the original groups.
+    def _imitate(self, group: dict[str, Any], entry: Entry) -> dict[str, Any]:
+        """Give `group` the state of the most similar original group. Return its present values."""
 
-        Some stock schedulers and hooks only ever set the groups that they saw at the start.
-        """
-        built = list(zip(self.built, self.controller.optimizer.param_groups))
-        built = [pair for pair in built if pair[0].group == entry.group] or built
-        for name, keys in _SCALED.items():
-            ratios = [
-                (getattr(entry, name) / getattr(other, name), leader)
-                for other, leader in built
-                if getattr(other, name)
-            ]
-            if ratios:
-                ratio, leader = min(ratios, key=lambda pair: abs(pair[0] - 1))
-                for key in leader.keys() & keys:
-                    if not math.isclose(group.get(key, math.nan), leader[key] * ratio):
-                        group[key] = leader[key] * ratio
-        for other, leader in built:
-            if 'initial_momentum' in leader and other.options == entry.options:
-                group.update({key: leader[key] for key in leader.keys() & {'momentum', 'betas'}})
+        def distance(pair: tuple[Entry, dict]) -> tuple:
+            other = pair[0]  # one with no lr or no decay cannot show how far those have moved
+            is_blind = not other.lr, bool(entry.weight_decay and not other.weight_decay)
+            differs = other.group != entry.group, other.options != entry.options
+            return is_blind, differs, abs(other.lr_scale - entry.lr_scale)
+
+        other, leader = min(zip(self.built, self.controller.optimizer.param_groups), key=distance)
+        for key in settings_of(leader).keys() - other.settings().keys() - group.keys():
+            group[key] = copy.deepcopy(leader[key])
+        present = {key: leader[key] for key in entry.options if other.options == entry.options}
+        for name, starts in _STARTS.items():
+            own, theirs = getattr(entry, name), getattr(other, name)
+            for key in leader.keys() & {name, *starts}:
+                value = leader[key] * (own / theirs) if theirs else own
+                (present if key == name else group)[key] = value
+        return present
 
     def before_update(self) -> None:
         self.before_backward()  # a script may have run the backward pass itself
-        for index, members in self.added.items():
-            self._follow(self.controller.optimizer.param_groups[index], members[0])
+        # timm's schedulers do not register, and set only the groups that they saw at the start.
+        groups = self.controller.optimizer.param_groups
+        if 'initial_lr' in groups[0] and not self.controller.schedulers():
+            for index, members in self.added.items():
+                groups[index]['lr'] = self._imitate(dict(groups[index]), members[0])['lr']
         self.after_closure()
 
     def after_closure(self) -> None:

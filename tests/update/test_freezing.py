@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from toy_runs import ToyNet, assert_same_weights, build, optim, train, update
 
 import mmoptim_ext
@@ -82,12 +82,16 @@ def test_plain_groups_change_no_model_and_refuse_what_they_cannot_carry():
         mmoptim_ext.param_groups(model, 0.1, rules=dict(match='head', freeze_until=3))
 
 
+@pytest.mark.parametrize('by_model_too', [False, True])
 @pytest.mark.parametrize('frozen', [['embed'], ['embed', 'blocks.0']])
-def test_checkpointed_blocks_train_behind_a_frozen_stem(frozen):
+def test_checkpointed_blocks_train_behind_a_frozen_stem(frozen, by_model_too):
+    if 'apply' in vars(CheckpointFunction):  # an earlier test has frozen something
+        del CheckpointFunction.apply
     plain, model = ToyNet(), ToyNet()
+    model.embed.requires_grad_(not by_model_too)
     for block in model.blocks:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=True)
-    for net in (plain, model):
+    for net in (model, plain):
         update(net, build(net, rules=[dict(match=frozen, freeze=True)]), 3)
     assert_same_weights(model, plain)
     assert not torch.equal(model.blocks[1].weight, ToyNet().blocks[1].weight)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from mmengine.optim import CosineAnnealingLR
 from toy_runs import FrozenStem, ToyNet, assert_same_weights, build, optim, resume, train, update
 
 from mmoptim_ext import MAROptimWrapperConstructor
@@ -50,6 +51,62 @@ def test_it_resumes_before_and_after_the_release(tmp_path, schedule, runner_type
     for epoch in (1, 2):
         path = tmp_path / f'epoch_{epoch}.pth'
         assert_same_weights(resume(tmp_path / str(epoch), path, explicit, **overrides), whole)
+
+
+def lr_by_name(wrapper):
+    return {name: g['lr'] for g in wrapper.optimizer.param_groups for name in g['param_names']}
+
+
+@pytest.mark.parametrize(
+    ('schedule', 'end'),
+    [
+        (lambda w: CosineAnnealingLR(w, T_max=6, eta_min_ratio=0.1), 0.005),
+        (lambda w: CosineAnnealingLR(w, T_max=6, eta_min=0.02), 0.02),
+        (lambda w: torch.optim.lr_scheduler.LambdaLR(w.optimizer, lambda t: 1 - t / 10), 0.02),
+    ],
+)
+def test_a_scheduler_takes_the_new_groups_to_their_own_end(schedule, end):
+    model = FrozenStem()
+    wrapper = build(model, 'MAR', SGD, rules=[dict(match='embed', lr_mult=0.5)])
+    scheduler = schedule(wrapper)
+    for step in range(6):
+        model.embed.requires_grad_(step >= 2)
+        update(model, wrapper)
+        scheduler.step()
+    update(model, wrapper)
+    rates = lr_by_name(wrapper)
+    assert (rates['embed.weight'], rates['embed.bias']) == pytest.approx((end, end))
+
+
+def test_timms_scheduler_reaches_the_new_groups():
+    schedulers = pytest.importorskip('timm.scheduler')
+    model = FrozenStem()
+    wrapper = build(model, 'MAR', SGD, rules=[dict(match='embed', lr_mult=0.5)])
+    scheduler = schedulers.StepLRScheduler(wrapper.optimizer, decay_t=2, decay_rate=0.5)
+    for epoch in range(5):
+        model.embed.requires_grad_(epoch >= 2)
+        scheduler.step(epoch)
+        update(model, wrapper)
+    assert lr_by_name(wrapper)['embed.weight'] == 0.1 * 0.5 * 0.5**2
+
+
+def test_an_lr_that_a_hook_has_set_is_shared_at_first_and_then_left_alone():
+    def start():
+        model = FrozenStem()
+        return model, build(model, 'MAR', SGD)
+
+    model, wrapper = start()
+    for group in wrapper.optimizer.param_groups:
+        group['lr'] /= 2
+    update(model.requires_grad_(True), wrapper)
+    assert set(lr_by_name(wrapper).values()) == {0.05}
+    wrapper.optimizer.param_groups[-1]['lr'] = 0.001
+    update(model, wrapper)
+    assert lr_by_name(wrapper)['embed.weight'] == 0.001
+    model, resumed = start()
+    resumed.load_state_dict(wrapper.state_dict())
+    update(model, resumed)
+    assert lr_by_name(resumed) == lr_by_name(wrapper)
 
 
 def test_a_rule_and_a_group_of_the_users_own_win():
