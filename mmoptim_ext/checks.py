@@ -63,7 +63,7 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 
 
 def printable(text: str, keep: str = '') -> str:
-    r"""Spell out the characters that a terminal would act on.
+    r"""Escape the control characters that a terminal would act on.
 
     >>> print(printable('a\x1b[2J'))
     a\x1b[2J

@@ -140,7 +140,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
         return plan
 
     def _plan_by_add_params(self, model: nn.Module, plan: Plan) -> Plan:
-        """Run a subclass's `add_params`. Our own, if it calls that, gives the values of `plan`."""
+        """Run a subclass's `add_params`. Its calls of `super()` add the groups of `plan`."""
         self._not_added = not_added = {id(entry.tensor.param): entry for entry in plan.entries}
         groups: list[dict] = []
         cfg = self.paramwise_cfg
@@ -152,7 +152,7 @@ class GroupedOptimWrapperConstructor(DefaultOptimWrapperConstructor):
             del self._not_added
         author = f'{type(self).__name__}.add_params'
         adopted = plan_from_groups((e.tensor for e in plan.entries), groups, plan.base, author)
-        # We cannot see which keys its own __init__ reads, so there only a near miss is named.
+        # We cannot see which keys its own __init__ reads, so then warn only of likely typos.
         has_init = type(self).__init__ is not GroupedOptimWrapperConstructor.__init__
         known = {*PARAMWISE_KEYS, *watched.read}
         for key in watched.unread():

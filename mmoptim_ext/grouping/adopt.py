@@ -65,7 +65,7 @@ def plan_from_groups(
         params: Any = group['params']
         params = [params] if isinstance(params, torch.Tensor) else params
         for param in params:
-            if id(param) not in by_id:  # it is not the model's: a loss may have a weight, say
+            if id(param) not in by_id:  # not in the model, such as a loss's own weight
                 name = f'<group {index}, tensor {len(by_id)}>'
                 by_id[id(param)] = TensorInfo(param, tuple(param.shape), [name], [()])
             tensor = by_id[id(param)]
@@ -115,7 +115,7 @@ def reconcile(
 
 
 def _is_lost(effect: Effect, entry: Entry, ruled: Entry) -> bool:
-    """Does an effect change a value for which `entry` has another than the rules would give?"""
+    """Does the effect set a value in which the adopted `entry` differs from the `ruled` one?"""
     changes = dict(
         lr=effect.lr_mult != 1 or effect.lr is not None,
         weight_decay=effect.decay_mult != 1 or effect.weight_decay is not None,

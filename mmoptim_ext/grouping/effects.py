@@ -1,7 +1,6 @@
 """What a rule is, and what it can do to a tensor."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -27,7 +26,7 @@ class Effect:
     """What one rule does to one tensor, and why.
 
     Args:
-        reason: The words that `explain` shows.
+        reason: The text that `explain` shows.
         lr_mult: A factor on the lr. The factors of all rules multiply.
         decay_mult: The same for the weight decay.
         lr: An absolute lr, which overrides all factors. The last rule that gives one wins.
@@ -109,7 +108,7 @@ class Context:
         self.model = unwrap(model)
         self.tensors = list_tensors(model)
         self.by_name = {name: tensor for tensor in self.tensors for name in tensor.names}
-        self.effects: dict[TensorInfo, list[Effect]] = defaultdict(list)
+        self.effects: dict[TensorInfo, list[Effect]] = {tensor: [] for tensor in self.tensors}
         self.layered: set[TensorInfo] = set()  # tensors that already have layer decay
         self.layer_sources: list[str] = []
         self.warnings: list[str] = []

@@ -67,7 +67,7 @@ class Entry:
         if absolute is None:
             factor = math.prod((getattr(effect, factor_key) for effect in self.effects), start=1.0)
             return (None if base is None else base * factor), factor
-        if not base:  # no factor leads from 0 to the value, so record only whether it is 0
+        if not base:  # no factor on 0 gives the value, so record only whether it is 0
             return absolute, 1.0 if absolute else 0.0
         return absolute, absolute / float(base)
 
@@ -89,7 +89,7 @@ class Entry:
         return [*own, *map(str, self.effects)] or ["no rule applies: the optimizer's own values"]
 
     def settings(self) -> dict[str, Any]:
-        """Return this tensor's group, less the tensors."""
+        """Return the settings of this tensor's group."""
         settings: dict[str, Any] = {}
         if self.lr is not None:
             settings.update(lr=self.lr, lr_scale=self.lr_scale)
@@ -111,7 +111,7 @@ class Plan:
     layer_sources: list[str] = field(default_factory=list)
     #: What master weights cost, once a constructor has built the optimizer.
     memory: str | None = None
-    #: Reorders or splits the groups, for code that knows a group by its position.
+    #: Reorders or splits the groups, for code that picks a group by its index.
     arrange: Callable[[list[list[Entry]]], list[list[Entry]]] = list
 
     def groups(self) -> list[list[Entry]]:
@@ -175,6 +175,11 @@ def _apply(rules: Sequence[Rule], context: Context) -> None:
         for tensor, effect in rule.effects(context):
             if not isinstance(effect, Effect):
                 raise ConfigError(f'A rule must return an Effect or None, not {effect!r}.')
+            if tensor not in context.effects:
+                raise ConfigError(
+                    f'{effect.source.label} is paired with a {type(tensor).__name__}. A rule must '
+                    'yield members of context.tensors.'
+                )
             context.effects[tensor].append(effect)
             total += 1
         if total > _MOST_EFFECTS:
@@ -210,7 +215,7 @@ def make_plan(model: nn.Module, rules: Sequence[Rule], base: Base) -> Plan:
 
 
 def require_true_shapes(plan: Plan) -> None:
-    """Refuse a plan made from flattened tensors: it would drop all decay without a word."""
+    """Refuse a plan made from flattened tensors: they all look flat, so none would be decayed."""
     for entry in plan.entries:
         if reason := hidden_shape(entry.tensor):
             raise ConfigError(f'Rules cannot see the true shape of {entry.name}: {reason}.')

@@ -26,13 +26,13 @@ _UNSHARDED_SHAPES = WeakTensorKeyDictionary()
 class TensorInfo:
     """One parameter, as rules see it.
 
-    A tied tensor is used in several places. `name` and `module` are those of the first.
+    A tied tensor has several names. `name` is the first, and `module` is its owner.
     """
 
     param: nn.Parameter
     shape: tuple[int, ...]  # the whole tensor's, also where `param` is only a shard
-    names: list[str]  # one for each place
-    owners: list[tuple[nn.Module, ...]]  # for each place, the modules from the model down to it
+    names: list[str]
+    owners: list[tuple[nn.Module, ...]]  # for each name, the modules from the model down to it
 
     @property
     def name(self) -> str:
@@ -66,7 +66,7 @@ def leaf_of(name: str) -> str:
 
 
 def relative(name: str, prefix: str) -> str | None:
-    """Return `name` as the module at `prefix` knows it, or None if it lies outside."""
+    """Return `name` relative to the module at `prefix`, or None if it lies outside."""
     if not prefix:
         return name
     return name[len(prefix) + 1 :] if name.startswith(prefix + '.') else None
@@ -184,7 +184,7 @@ def _shape(param: nn.Parameter) -> tuple[int, ...]:
 
 
 def hidden_shape(tensor: TensorInfo) -> str | None:
-    """Say why a tensor's true shape cannot be had, if it cannot."""
+    """Return why a tensor's true shape is unknown, or None if it is known."""
     if is_flat_parameter(tensor.param, tensor.name):
         return 'FSDP has merged several tensors into it; wrap the model with use_orig_params=True'
     if is_flat_view(tensor.param) and tensor.param not in _UNSHARDED_SHAPES:

@@ -6,7 +6,7 @@ import pytest
 from grouping_toys import classifier, constructor, plan, vit
 from torch import nn
 
-from mmoptim_ext import ConfigError, Rule
+from mmoptim_ext import ConfigError, Effect, Rule
 
 
 class Idle(Rule):
@@ -17,6 +17,11 @@ class Idle(Rule):
 class Sloppy(Rule):
     def effect(self, tensor):
         return dict(lr_mult=2)
+
+
+class ByParameter(Rule):
+    def effects(self, context):
+        return [(p, Effect(reason='mine', lr_mult=2)) for p in context.model.parameters()]
 
 
 def rule(**keys):
@@ -64,6 +69,7 @@ ERRORS = [
     (rule(type=nn.Identity), 'must be a subclass of mmoptim_ext.Rule'),
     (rule(type=Idle), 'rules[0] (Idle) selects no tensor'),
     (rule(type=Sloppy), 'must return an Effect or None'),
+    (rule(type=ByParameter), 'rules[0] (mine) is paired with a Parameter'),
     (dict(layer_decay_rate=0), 'layer_decay_rate must be a number in (0, 1], not 0'),
     (dict(layer_decay_rate=1.1), 'layer_decay_rate must be a number in (0, 1]'),
     (dict(layer_decay_rate=True), 'layer_decay_rate must be a number'),

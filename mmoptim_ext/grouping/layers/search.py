@@ -108,10 +108,10 @@ class Search:
         return self._only(students, 'backbones')
 
     def _self_describing(self, root: str) -> str | None:
-        """Return the module below `root` that can say what its layers are."""
+        """Return the module below `root` that has one of the methods in PROTOCOLS."""
         offering = self._outermost(root, lambda _, module: bool(offered_by(module)))
         path = self._only(offering, 'towers that each know their layers')
-        # A frozen teacher must not answer for a student that offers nothing.
+        # Do not use a frozen teacher's method for a student that has none.
         if path and not self._is_active(path) and self.towers_outside(root, path):
             return None
         return path

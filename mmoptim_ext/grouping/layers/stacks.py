@@ -130,7 +130,7 @@ def _are_stages(label: str, lists: dict[Node, list[Node]]) -> bool:
 
     if any(map(is_evident, several)) or (all(lists.values()) and all(map(is_evident, lists))):
         return True
-    # With no name to go by: stages differ in width or depth, and each one holds blocks.
+    # Without a telling name: stages differ in width or depth, and each one holds blocks.
     repeating = {member.kind for member, blocks in several.items() if _repeats(blocks)}
     alike = [blocks for member, blocks in lists.items() if member.kind in repeating]
     sizes = {(len(blocks), *blocks[-1].shapes.values()) for blocks in alike if blocks}

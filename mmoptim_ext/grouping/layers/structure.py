@@ -1,4 +1,4 @@
-"""Places every tensor of a tower: in the stem, in a block, between two blocks, or at the top."""
+"""Finds each tensor's position: in the stem, in a block, between two blocks, or at the top."""
 
 import bisect
 import itertools
@@ -31,7 +31,7 @@ class Position:
 
 
 def _tensor_runs_first(name: str, shape: tuple[int, ...]) -> bool:
-    """Is a tensor beside the blocks a token or a table? Yes, but for scalars and outputs."""
+    """Take a tensor beside the blocks for a token or a table, unless it is a scalar or output."""
     name_words = words(name)
     if name_words & (_INPUT_WORDS | _TOKEN_WORDS):
         return True
@@ -57,14 +57,14 @@ def _is_final_norm(parent: Node, child: Node) -> bool:
 
 
 class Structure:
-    """Finds the blocks of `module`, and places all its tensors relative to them.
+    """Finds the blocks of `module`, and each tensor's position relative to them.
 
-    A list of blocks whose tensors are all `idle` is passed over.
+    A list of blocks whose tensors are all `idle` is ignored.
 
     Attributes:
         depths: The number of blocks in each stage.
         positions: The position of each tensor, by name.
-        doubts: Guesses that the user should hear about.
+        doubts: Guesses to warn the user of.
     """
 
     def __init__(
@@ -182,7 +182,7 @@ class Structure:
         return None
 
     def _within_stage(self, stage: Node, child: Node, position: int) -> int:
-        """Place a stage's child that is no block, such as its downsampling.
+        """Return the position of a stage's child that is not a block, such as its downsampling.
 
         If only the last stage lacks it, it ends each stage. If only the first does, it opens each.
         """
@@ -198,7 +198,7 @@ class Structure:
         return start if _named_as_first(child) else position
 
     def _put_companions(self, node: Node) -> None:
-        """Place the lists with a member for each stage (`downsample_layers`) or block (`norms`)."""
+        """Position the lists with a member per stage (`downsample_layers`) or block (`norms`)."""
         staged = len(self.stack.stages) > 1
         starts = self.starts if staged else list(range(len(self.index) + 1))
         for name, members in self._series(node).items():

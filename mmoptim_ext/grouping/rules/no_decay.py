@@ -37,7 +37,7 @@ class NameContains(Rule):
 
 
 class GainOrBias(NameContains):
-    """CLIP's substring test, which also catches `subnet` and `adaln`; that earns a warning."""
+    """CLIP's substring test, which also catches `subnet` and `adaln` and warns of those."""
 
     stage = 1  # after the user's rules, which may have frozen such a tensor or given it a decay
 

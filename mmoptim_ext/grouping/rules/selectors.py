@@ -17,7 +17,7 @@ _SECONDS_FOR_A_REGEX = 2
 
 
 def segment_pattern(pattern: str) -> re.Pattern:
-    """Compile a pattern that matches whole dotted segments. `*` stays inside its segment.
+    """Compile a pattern that matches whole dotted segments. `*` matches no dot.
 
     >>> [bool(segment_pattern('blocks.1').search(n)) for n in ('a.blocks.1.w', 'blocks.10.w')]
     [True, False]

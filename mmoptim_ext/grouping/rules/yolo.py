@@ -53,7 +53,7 @@ class WeightsOnly(Rule):
 
 
 def biases_third(groups: list[list[Entry]]) -> list[list[Entry]]:
-    """Split groups by kind, in mmyolo's order, with the largest group of biases at its place."""
+    """Split groups by kind, in mmyolo's order, with the largest group of biases at index 2."""
 
     def of_kind(kind: int) -> list[list[Entry]]:
         parts = ([e for e in group if yolo_kind(e.tensor) == kind] for group in groups)
