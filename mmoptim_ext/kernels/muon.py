@@ -56,8 +56,8 @@ class MuonStep(Stepper):
 
     def place(self, row: dict, param: Tensor, group: Group, label: int) -> tuple[Kind, Hashable]:
         layout = shards.layout(param)
-        name = choose_dtype(group, row['first']) is torch.float16
-        kind = self.kind_of(row, layout or (), group, name)
+        name = 'float16' if choose_dtype(group, row['first']) is torch.float16 else 'float32'
+        kind = self.kind_of(row, layout or (), group | {'ns_dtype': name}, name)
         # The lr and the decay split no run, and neither does the way in which a matrix was cut out.
         options = *map(group.get, _SHARED), *(_cut(group) if layout else ())
         return kind, (options, param.shape, row['weight'].stride())
@@ -70,9 +70,7 @@ class MuonStep(Stepper):
         turns = [Turn(batch, groups) for batch in batches]
         for turn in turns:
             back_end(turn.batch).muon(turn.batch, groups, self.gate, turn)
-        if not (self.has_logged or self.forced) and (
-            dtypes := sum((t.dtypes for t in turns), Counter())
-        ):
+        if not self.has_logged and (dtypes := sum((t.dtypes for t in turns), Counter())):
             self.has_logged = True
             counts = ', '.join(f'{count} in {dtype}' for dtype, count in dtypes.items())
             log(f'FastMuon orthogonalizes matrices: {counts}. ns_dtype overrides this.')

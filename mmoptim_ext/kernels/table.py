@@ -116,7 +116,7 @@ class Table:
 
     def __init__(self) -> None:
         self.key: Any = None
-        self.has_remainders = False
+        self.has_remainders, self._present = False, list[bool]()
         self._batches: list[Batch] = []
         self._same_layouts: Callable[..., bool] = lambda *_: False
 
@@ -125,7 +125,8 @@ class Table:
 
     def reuse(self, columns: Columns, key: Any) -> list[Batch] | None:
         """Return the batches, or None if the key or the layout of any tensor has changed."""
-        if key != self.key or not self._same_layouts(*chain(*columns.values())):
+        tensors, present = _listed(columns)
+        if (key, present) != (self.key, self._present) or not self._same_layouts(*tensors):
             return None
         return [batch.filled(columns) for batch in self._batches]
 
@@ -144,13 +145,22 @@ class Table:
         kinds: dict[Kind, dict] = defaultdict(lambda: defaultdict(list))
         for row, (kind, label) in enumerate(places):
             kinds[kind][label].append(row)
-        self.key, self._same_layouts = None, layouts.snapshot([*chain(*columns.values())])
+        tensors, self._present = _listed(columns)
+        self.key, self._same_layouts = None, layouts.snapshot(tensors)
         self._batches = [Batch(k, [*runs.values()], columns, owners) for k, runs in kinds.items()]
         # The plain route waits for the device, so it comes after the launches of the others.
         self._batches.sort(key=lambda batch: batch.kind.route == 'plain' and not batch.kind.holders)
         for batch in self._batches if counted else ():
             batch.pool_counts(counted)  # type: ignore[arg-type]
         return [batch.filled(columns) for batch in self._batches]
+
+
+def _listed(columns: Columns) -> tuple[list[Tensor], list[bool]]:
+    """Return all tensors, and which rows have a remainder. A snapshot takes no tensor twice."""
+    remainders = columns.get('remainder', [])
+    present = [*map(operator.is_not, remainders, repeat(ABSENT))]
+    others = (column for column in columns.values() if column is not remainders)
+    return [*chain(*others, compress(remainders, present))], present
 
 
 def with_gradients(params: list[Tensor]) -> tuple[list[Tensor], list[Tensor], list[bool]]:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from mmoptim_ext import ConfigError, GroupedOptimWrapperConstructor, speed_up
-from mmoptim_ext.kernels import layouts, routes, torch_ops
+from mmoptim_ext.kernels import layouts, routes, table, torch_ops
 from mmoptim_ext.update import clipping
 from mmoptim_ext.update.controller import Controller
 
@@ -165,6 +165,17 @@ def test_sparse_gradients_train_under_sgd():
 def test_layouts_are_still_checked_without_the_private_guard(monkeypatch):
     monkeypatch.setattr(layouts, '_guard_works', lambda: False)
     assert_like_plain('adamw', transposed_gradient)
+
+
+@pytest.mark.parametrize('name', ['AdamW', 'SGD', 'FastLamb', 'FastMuon'])
+def test_a_steady_run_sorts_its_tensors_once(name, monkeypatch):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)))
+    model[2].bfloat16()
+    wrapper = GroupedOptimWrapperConstructor(dict(optimizer=dict(type=name, lr=0.1)))(model)
+    for step in range(3):
+        wrapper.update_params(sum(param.sum() for param in model.parameters()))
+        if step == 0:
+            monkeypatch.setattr(table.Table, 'sort', refuse)
 
 
 def test_a_snapshot_notices_each_change_of_layout():
