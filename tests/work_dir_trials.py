@@ -35,6 +35,7 @@ class Save:
     config: tuple
     line: list
     digest: str = ''
+    weights: str = ''
 
 
 def digest(path):
@@ -75,6 +76,7 @@ class Witness(Hook):
         if not save.digest:  # or else it is a copy of the best file
             save.kind = {'best': 'best', 'resume': 'extra'}.get(path.name.split('_')[0], 'regular')
             save.iteration, save.digest = self.checkpoint['meta']['iter'], digest(path)
+            save.weights = repr([t.tolist() for t in self.checkpoint['state_dict'].values()])
             save.line = [*self.line, *self.written]
             self.written.append(save)
 
@@ -188,9 +190,9 @@ class User:
         """Rule 1. A regular file is saved again when `save_best` has found a new best score."""
         for index, save in enumerate(line if written else ()):
             later, keep = line[index + 1 :], self.saving['max_keep_ckpts']
-            regular = {(s.iteration, s.config[1]) for s in later if s.kind == 'regular'}
+            regular = {(s.iteration, s.weights) for s in later if s.kind == 'regular'}
             if save.kind == 'regular':
-                is_saved_again = (save.iteration, save.config[1]) in regular
+                is_saved_again = (save.iteration, save.weights) in regular
                 is_replaced = is_saved_again or 0 < keep <= len(regular)
             else:
                 is_replaced = any((s.kind == 'best') == (save.kind == 'best') for s in later)
@@ -299,4 +301,4 @@ if __name__ == '__main__':
             except AssertionError as error:
                 total['failed'] += 1
                 print(error, repr(error.__cause__), sep='\n', flush=True)
-    print(dict(total))
+        print(seed, dict(total), flush=True)
