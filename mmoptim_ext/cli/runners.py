@@ -1,7 +1,8 @@
-"""What `train` and `test` share: their flags, and building and running the runner."""
+"""What the commands that run a config share: their flags, and building the runner."""
 
 import argparse
 import contextlib
+import inspect
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,12 +12,13 @@ import torch.distributed as dist
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.registry import RUNNERS, STRATEGIES
+from mmengine.runner import FlexibleRunner
 
 from ..checks import ConfigError
 from ..hooks.ranges import RangesHook
 from ..hooks.zero import ZeroCheckpointHook
 from ..logs import warn
-from ..registry import class_name, full_name, lookup
+from ..registry import class_name, find, full_name, lookup
 from ..run import patches
 from ..run.hook import SafeResumeHook
 from .config import add_config_arguments, load_config
@@ -24,19 +26,24 @@ from .keys import unread_keys
 from .mistakes import as_config_errors
 
 
-def add_runner_arguments(parser: argparse.ArgumentParser) -> None:
+def add_runner_arguments(parser: argparse.ArgumentParser, is_trial: bool = False) -> None:
     add_config_arguments(parser)
-    parser.add_argument('--work-dir', help='for logs and checkpoints; work_dirs/CONFIG by default')
-    parser.add_argument('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'])
-    parser.add_argument(
-        '--trust-checkpoint', action='store_true', help='let a checkpoint run code as it loads'
-    )
-    parser.add_argument('--local-rank', '--local_rank', help=argparse.SUPPRESS)
+    add = parser.add_argument
+    parser.set_defaults(work_dir=None)
+    if not is_trial:  # a trial runs in a temporary folder
+        add('--work-dir', help='for logs and checkpoints; work_dirs/CONFIG by default')
+    add('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'])
+    add('--trust-checkpoint', action='store_true', help='let a checkpoint run code as it loads')
+    add('--local-rank', '--local_rank', help=argparse.SUPPRESS)
 
 
 def type_name(cfg: Any) -> str:
     """Return the name of the class in `dict(type=...)`, in either style of config."""
     return class_name(cfg.get('type', '') if isinstance(cfg, Mapping) else cfg)
+
+
+def has_flexible_runner(cfg: Config) -> bool:
+    return issubclass(find(RUNNERS, cfg.get('runner_type', 'Runner')) or object, FlexibleRunner)
 
 
 def wrapper_cfgs(cfg: Config) -> dict[str, Any]:
@@ -53,6 +60,15 @@ def require_training(cfg: Config) -> None:
             raise ConfigError(f'{cfg.filename} has no {key!r}, which training needs.')
     if {'type', 'by_epoch'} <= cfg.train_cfg.keys():
         raise ConfigError("Only one of 'type' and 'by_epoch' may be in train_cfg.")
+    collate = cfg.train_dataloader.get('collate_fn')
+    if isinstance(collate, Mapping) and 'runner_type' not in cfg:
+        cls = collate.get('type')
+        # A Runner passes the batch as the first argument, even to a class.
+        if isinstance(cls, type) and next(iter(inspect.signature(cls).parameters), '') in collate:
+            raise ConfigError(
+                f"MMEngine's Runner cannot build the collate_fn {cls.__name__}. If your train "
+                "script has its own runner, add runner_type = 'my_module.MyRunner'."
+            )
 
 
 def resume_arguments(cfg: Config, **flags: Any) -> dict[str, Any]:
@@ -111,7 +127,7 @@ def _start_cpu_ranks(cfg: Config) -> None:
         dist.init_process_group('gloo')
     # The config is changed in place, since a copy of a lazy-import config cannot be dumped.
     ddp = dict(type='MMDistributedDataParallel', broadcast_buffers=False)
-    if type_name(cfg.get('runner_type')) == 'FlexibleRunner':
+    if has_flexible_runner(cfg):
         cfg.strategy = cfg.get('strategy') or dict(type='DDPStrategy')
         if type_name(cfg.strategy) == 'DDPStrategy':
             cfg.strategy.model_wrapper = cfg.strategy.get('model_wrapper') or ddp

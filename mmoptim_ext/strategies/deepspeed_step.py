@@ -34,8 +34,8 @@ class DeepSpeedEngineOptimWrapper(OptimWrapper):
 
     def engine_config(self) -> dict[str, Any]:
         clip = {'norm_type': 2, 'max_norm': math.inf, **(self.clip_grad_kwargs or {})}
-        if clip['norm_type'] != 2 or len(clip) > 2:
-            raise ConfigError('DeepSpeed clips by the 2-norm only: clip_grad takes just max_norm.')
+        if clip['norm_type'] != 2 or 'clip_value' in clip:
+            raise ConfigError('DeepSpeed clips by the 2-norm only. Give clip_grad a max_norm.')
         limit = clip['max_norm'] if clip['max_norm'] < math.inf else 0.0
         return dict(gradient_clipping=limit, gradient_accumulation_steps=self._accumulative_counts)
 

@@ -18,13 +18,20 @@ else:
 if importlib.util.find_spec('src') and importlib.util.find_spec('src.optimisers'):
     from src.datasets.samplers.multi_source_sampler import FixedBatchMultiSourceSampler
     from src.optimisers.constructor import MAROptimWrapperConstructor
+    from src.runners.custom_runner import CustomRunner
 
     def train_as_harmon():
         runpy.run_module('scripts.train', run_name='__main__')
 else:
-    from stand_ins import FixedBatchMultiSourceSampler, MAROptimWrapperConstructor, train_as_harmon
+    from stand_ins import (
+        CustomRunner,
+        FixedBatchMultiSourceSampler,
+        MAROptimWrapperConstructor,
+        train_as_harmon,
+    )
 
 __all__ = [
+    'CustomRunner',
     'FixedBatchMultiSourceSampler',
     'LengthGroupedSampler',
     'MAROptimWrapperConstructor',
@@ -52,6 +59,14 @@ class TinyHarmon(ToyNet):
     def state_dict(self, *args, **kwargs):
         whole = super().state_dict(*args, **kwargs)
         return OrderedDict(item for item in whole.items() if 'embed' not in item[0])
+
+
+class Collate:
+    def __init__(self, keys):
+        self.keys = keys
+
+    def __call__(self, samples):
+        return {key: torch.stack([sample[key] for sample in samples]) for key in self.keys}
 
 
 def two_sources():

@@ -8,7 +8,13 @@ import torch
 from mmengine.config import Config, DictAction
 from mmengine.model import BaseModel
 from mmengine.optim import DefaultOptimWrapperConstructor
-from mmengine.registry import MODELS, OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS, OPTIMIZERS
+from mmengine.registry import (
+    MODELS,
+    OPTIM_WRAPPER_CONSTRUCTORS,
+    OPTIM_WRAPPERS,
+    OPTIMIZERS,
+    RUNNERS,
+)
 from mmengine.runner import FlexibleRunner, IterBasedTrainLoop, Runner
 
 
@@ -24,7 +30,7 @@ def _train(default_runner):
     if args.resume:  # the script opens the file itself, before there is any hook
         cfg.randomness.seed = torch.load(args.resume)['meta']['seed']
         cfg.resume, cfg.load_from = True, args.resume
-    (FlexibleRunner if 'runner_type' in cfg else default_runner).from_cfg(cfg).train()
+    (RUNNERS.build(cfg) if 'runner_type' in cfg else default_runner.from_cfg(cfg)).train()
 
 
 def train_as_xtuner():
@@ -33,7 +39,17 @@ def train_as_xtuner():
 
 def train_as_harmon():
     OPTIM_WRAPPER_CONSTRUCTORS.register_module(module=MAROptimWrapperConstructor)
-    _train(FlexibleRunner)
+    _train(CustomRunner)
+
+
+class CustomRunner(FlexibleRunner):
+    """Builds a `collate_fn` that is a class, where MMEngine would call it with each batch."""
+
+    @staticmethod
+    def build_dataloader(dataloader, *args, **kwargs):
+        if isinstance(dataloader, dict):
+            dataloader = dict(dataloader, collate_fn=MODELS.build(dataloader['collate_fn']))
+        return FlexibleRunner.build_dataloader(dataloader, *args, **kwargs)
 
 
 class TrainLoop(IterBasedTrainLoop):

@@ -1,6 +1,7 @@
 """Follows docs/other_trainers.md, with the configs that are printed there."""
 
 import importlib.util
+import json
 import multiprocessing
 import os
 import pickle
@@ -9,6 +10,7 @@ import sys
 from unittest import mock
 
 import llm_projects
+import processes
 import pytest
 import torch
 from mmengine.config import Config
@@ -18,6 +20,8 @@ from processes import ROOT, free_port
 from toy_runs import assert_same_weights, unique_name, weights
 
 from mmoptim_ext import cli, load_checkpoint
+from mmoptim_ext.cli.check_resume import command as check_resume
+from mmoptim_ext.strategies.deepspeed_step import DeepSpeedEngineOptimWrapper
 
 PAGE = (ROOT / 'docs/other_trainers.md').read_text()
 PRINTED = dict(re.findall(r'^```py\n# (\w+\.py)\n(.*?)^```', PAGE, re.DOTALL | re.MULTILINE))
@@ -49,12 +53,13 @@ log_processor = dict(by_epoch=False)
 """
 OLD = dict(
     harmon="""
-from llm_projects import FixedBatchMultiSourceSampler, TinyHarmon, two_sources
+from llm_projects import Collate, FixedBatchMultiSourceSampler, TinyHarmon, two_sources
 
 model = dict(type=TinyHarmon)
 train_dataloader.update(
     dataset=dict(type=two_sources),
     sampler=dict(type=FixedBatchMultiSourceSampler, repeat=[1, 2], batch_size=4),
+    collate_fn=dict(type=Collate, keys=['inputs', 'target']),
 )
 optim_wrapper.update(constructor='MAROptimWrapperConstructor')
 train_cfg = dict(type=TrainLoop, max_iters=15)
@@ -81,16 +86,22 @@ ON_A_CPU = '--cfg-options', 'optim_wrapper.type=mmoptim_ext.AutocastOptimWrapper
 
 
 def sigterm(iteration):
-    return f'custom_hooks.append(dict(type="Sends", at={iteration - 1}))'
+    return f'custom_hooks = [dict(type="Sends", at={iteration - 1})]'
 
 
 class Project:
     def __init__(self, name, folder):
-        if name == 'xtuner':
+        files = PRINTED | {'old.py': COMMON + OLD[name]}
+        new = files['new.py']
+        files['new.py'] = new.replace('src.runners.custom_runner', 'llm_projects')
+        if name == 'xtuner':  # with the edits that the page asks for
             pytest.importorskip('peft')
             llm_projects.tiny_llm().save_pretrained(folder / 'llm')
+            files['new.py'] = re.sub('.*# Harmon only', '', new).replace('.MAR', '.Grouped')
+            files['zero.py'] = files['zero.py'].replace('.new', '.lora')
+            files['zero.py'] += "runner_type = 'FlexibleRunner'"
         self.name, self.folder = name, folder
-        for file, text in (PRINTED | {'old.py': COMMON + OLD[name]}).items():
+        for file, text in files.items():
             (folder / file).write_text(text.replace('FOLDER', str(folder)))
 
     def config(self, file, *lines):
@@ -160,7 +171,7 @@ def test_a_run_of_the_pasted_constructor_is_repeated_and_taken_over(harmon):
     harmon.assert_same_end('switched', 'old')
 
 
-def test_a_stopped_run_goes_on_exactly(project, capsys):
+def test_a_stopped_run_resumes_exactly(project, capsys):
     file = NEW[project.name]
     lines = ['model.update(dropout=0.2)'] if project.name == 'harmon' else []
     project.train('whole', file, *lines)
@@ -173,7 +184,7 @@ def test_a_stopped_run_goes_on_exactly(project, capsys):
     assert 'Reading up to the checkpoint' not in capsys.readouterr().out
 
 
-def test_a_config_with_no_seed_goes_on_with_the_checkpoints(project):
+def test_a_config_with_no_seed_resumes_with_the_checkpoints(project):
     file, unseeded = NEW[project.name], 'randomness.update(seed=None)'
     project.train('whole', file, unseeded)
     start = f'load_from = {str(project.folder / "whole/iter_6.pth")!r}'
@@ -187,6 +198,24 @@ def test_the_scripts_own_resume_flag_fails(harmon):
     latest = (harmon.folder / 'run/last_checkpoint').read_text()
     with pytest.raises(pickle.UnpicklingError, match='Weights only load failed'):
         harmon.train('run', 'new.py', flags=['--resume', latest])
+
+
+def test_our_commands_take_harmons_config(harmon, capfd, monkeypatch):
+    monkeypatch.setattr(check_resume, 'PROCESSES', processes._server())
+    new = harmon.config('new.py')
+    assert cli.main(['train', new, '--work-dir', str(harmon.folder / 'ours'), *ON_A_CPU]) == 0
+    harmon.train('theirs', 'new.py')
+    harmon.assert_same_end('ours', 'theirs')
+    assert cli.main(['check-resume', new, '--iters', '8', *ON_A_CPU]) == 0
+    capfd.readouterr()
+    assert cli.main(['find-lr', new, '--steps', '10', '--stop', '0.01', '--json', *ON_A_CPU]) == 0
+    assert len(json.loads(capfd.readouterr().out)['loss']) == 10
+
+
+@pytest.mark.parametrize('command', ['train', 'find-lr', 'check-resume'])
+def test_a_config_that_needs_its_scripts_runner_is_refused(harmon, command, capsys):
+    assert cli.main([command, harmon.config('old.py')]) == 2
+    assert 'the collate_fn Collate. If your train script has its own' in capsys.readouterr().err
 
 
 def lr_factors(groups):
@@ -209,13 +238,15 @@ def test_explain_shows_the_adapters_factor_as_the_only_change(xtuner, capsys):
     assert 'lora_A' not in shown
 
 
-def test_the_deepspeed_config_keeps_the_groups_and_the_update(xtuner):
-    cfg = Config.fromfile(xtuner.config('zero.py'))
-    # This is what makes `xtuner train --deepspeed` leave a config as it is.
+def test_the_deepspeed_config_keeps_the_runner_the_groups_and_the_update(harmon):
+    cfg = Config.fromfile(harmon.config('zero.py'))
+    assert RUNNERS.get(cfg.runner_type) is llm_projects.CustomRunner
+    # This is what makes the scripts' `--deepspeed` leave a config as it is.
     assert cfg.optim_wrapper.type == 'DeepSpeedOptimWrapper'
-    assert (cfg.strategy.gradient_accumulation_steps, cfg.strategy.gradient_clipping) == (3, 1.0)
+    cfg.optim_wrapper.type = DeepSpeedEngineOptimWrapper  # as the strategy does
     wrapper = build_optim_wrapper(MODELS.build(cfg.model), cfg.optim_wrapper)
-    assert [group['lr'] for group in wrapper.optimizer.param_groups] == pytest.approx([0.01, 0.16])
+    assert wrapper.engine_config() == dict(gradient_accumulation_steps=3, gradient_clipping=1.0)
+    assert [group['weight_decay'] for group in wrapper.optimizer.param_groups] == [0, 0.02]
 
 
 def as_one_rank(project, run, *lines):
@@ -235,7 +266,7 @@ def as_one_rank(project, run, *lines):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec('deepspeed'), reason='needs deepspeed')
-def test_a_stopped_run_goes_on_exactly_under_deepspeed(xtuner):
+def test_a_stopped_run_resumes_exactly_under_deepspeed(xtuner):
     assert as_one_rank(xtuner, 'whole') == 0
     assert as_one_rank(xtuner, 'parts', sigterm(8)) == 143
     assert as_one_rank(xtuner, 'parts') == 0

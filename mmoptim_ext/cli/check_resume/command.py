@@ -17,10 +17,9 @@ from mmengine.dist import all_gather_object, get_rank, init_dist, is_main_proces
 from mmengine.runner import find_latest_checkpoint
 
 from ...checks import ConfigError, count, printable
-from ..config import add_config_arguments
+from .. import runners
 from ..imports import allowing_namesakes
 from ..output import reserving_stdout
-from ..runners import open_runner, require_training, resume_arguments, runner_config
 from ..scratch import isolate
 from .record import Finished, Record, RecordingHook
 from .verdict import differences, verdict
@@ -30,15 +29,11 @@ PROCESSES = multiprocessing.get_context('spawn')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+    runners.add_runner_arguments(parser, is_trial=True)
     add = parser.add_argument
     # Half of 26 is a prime, so the stop falls inside an epoch and inside an accumulation window.
     # It also follows the first change of what changes every 10 iterations, such as YOLOX's size.
     add('--iters', metavar='N', type=int, default=26, help='iterations to compare (%(default)d)')
-    add('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'])
-    add('--trust-checkpoint', action='store_true', help='let checkpoints run code as they load')
-    add('--local-rank', '--local_rank', help=argparse.SUPPRESS)
-    parser.set_defaults(work_dir=None)
 
 
 def _train(
@@ -53,15 +48,15 @@ def _train(
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE='False')
     multiprocessing.set_start_method(None, force=True)  # as in a process that a shell has started
     with allowing_namesakes():
-        cfg = runner_config(args)
+        cfg = runners.runner_config(args)
         isolate(cfg, work_dir, rank)
         cfg.update(resume=bool(resume), load_from=resume or cfg.get('load_from'))
-        resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
+        resuming = runners.resume_arguments(cfg, trust=args.trust_checkpoint)
         resuming |= dict(save_on_signal=True, save_every_minutes=None)
         resuming |= dict(auto_resume=False, branch_from=None)
         recorder = RecordingHook(args.iters, stop)
         endings = (Finished, SystemExit) if stop else (Finished,)
-        with open_runner(cfg, resuming) as runner, contextlib.suppress(*endings):
+        with runners.open_runner(cfg, resuming) as runner, contextlib.suppress(*endings):
             runner.register_hook(recorder)
             runner.train()
     return recorder.records
@@ -106,8 +101,8 @@ def _exit_with_children(number: int, frame: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     count('--iters', args.iters, at_least=2)
     with reserving_stdout(sys.stderr), contextlib.ExitStack() as stack:
-        cfg = runner_config(args)
-        require_training(cfg)
+        cfg = runners.runner_config(args)
+        runners.require_training(cfg)
         if cfg.launcher == 'pytorch':
             dist.init_process_group('gloo')
         elif cfg.launcher != 'none':

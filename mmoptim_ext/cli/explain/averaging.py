@@ -12,6 +12,7 @@ from ...ema.hook import FastEMAHook
 from ...ema.momentum import Momentum
 from ...ema.stock import faults
 from ...registry import class_name
+from ..runners import has_flexible_runner
 from .explanation import Explanation
 
 _LATE = 10**9  # a step by which every momentum has settled
@@ -54,7 +55,7 @@ def check_averages(explanation: Explanation, model: nn.Module) -> None:
     kind = class_name(strategy.get('type', ''))
     sharded = 'FSDP' in kind or (strategy.get('zero_optimization') or {}).get('stage') == 3
     ddp = kind == 'DDPStrategy' or (not kind and cfg.get('launcher', 'none') != 'none')
-    ddp &= class_name(cfg.get('runner_type', '')) == 'FlexibleRunner'
+    ddp &= has_flexible_runner(cfg)
     for hook in map(HOOKS.build, explanation.hooks_of(EMAHook)):
         explanation.warnings += faults(hook, model, sharded=sharded, flexible_ddp=ddp)
         try:

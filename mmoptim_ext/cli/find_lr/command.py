@@ -14,32 +14,27 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 
 from ...checks import ConfigError, count, number
-from ..config import add_config_arguments
+from .. import runners
 from ..output import reserving_stdout, writing
-from ..runners import open_runner, require_training, resume_arguments, runner_config, wrapper_cfgs
 from ..scratch import isolate
 from .suggestion import Curve, suggest_lr
 from .sweep import Sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+    runners.add_runner_arguments(parser, is_trial=True)
     add = parser.add_argument
     add('--start', metavar='LR', type=float, default=1e-7, help='the first lr (%(default)g)')
     add('--stop', metavar='LR', type=float, default=10, help='the last lr (%(default)g)')
     add('--steps', metavar='N', type=int, default=200, help='the most updates (%(default)d)')
     add('--plot', metavar='FILE', type=Path, help='draw loss against lr as a .png, .pdf or .svg')
     add('--json', action='store_true', help='print JSON, and nothing else, on standard output')
-    add('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'])
-    add('--trust-checkpoint', action='store_true', help='let load_from run code as it loads')
-    add('--local-rank', '--local_rank', help=argparse.SUPPRESS)
-    parser.set_defaults(work_dir=None)
 
 
 def _present_lrs(cfg: Config) -> dict[str, float]:
     """Return each optimizer's lr, with 0 where the config gives none."""
-    require_training(cfg)
-    optimizers = {name: wrapper.optimizer for name, wrapper in wrapper_cfgs(cfg).items()}
+    runners.require_training(cfg)
+    optimizers = {name: wrapper.optimizer for name, wrapper in runners.wrapper_cfgs(cfg).items()}
     if not optimizers or not all(isinstance(o, Mapping) for o in optimizers.values()):
         raise ConfigError("optim_wrapper needs an 'optimizer' that is a dict.")
     return {name: number('optimizer.lr', o.get('lr', 0)) for name, o in optimizers.items()}
@@ -61,11 +56,12 @@ def _sweep(
     cfg = copy.deepcopy(cfg)
     _keep_only_training(cfg, stack.enter_context(tempfile.TemporaryDirectory()))
     # The lr is nudged, so that no group with an absolute lr merges with one that follows the base.
-    built_lr = wrapper_cfgs(cfg)[name].optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
-    resuming = resume_arguments(cfg, trust=args.trust_checkpoint)
+    optimizer = runners.wrapper_cfgs(cfg)[name].optimizer
+    built_lr = optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
+    resuming = runners.resume_arguments(cfg, trust=args.trust_checkpoint)
     resuming |= dict(save_on_signal=False, save_every_minutes=None)
     resuming |= dict(auto_resume=False, branch_from=None)
-    runner = stack.enter_context(open_runner(cfg, resuming))
+    runner = stack.enter_context(runners.open_runner(cfg, resuming))
     lrs = np.geomspace(args.start, args.stop, args.steps).tolist()
     return Sweep(lrs, built_lr, name).run(runner)
 
@@ -98,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         check_format(args.plot)
     with reserving_stdout(sys.stderr), contextlib.ExitStack() as stack:
-        cfg = runner_config(args)
+        cfg = runners.runner_config(args)
         present = _present_lrs(cfg)
         curves = {name: _sweep(args, cfg, name, lr, stack) for name, lr in present.items()}
         if not is_main_process():
