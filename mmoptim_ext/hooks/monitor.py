@@ -66,7 +66,7 @@ class OptimMonitorHook(Hook):
         interval: Iterations between two reports.
     """
 
-    priority = 'LOW'  # after LoggerHook, whose values go into the same row
+    priority = 'LOW'  # after LoggerHook, so that a report can repeat its values
 
     def __init__(self, interval: int = 100) -> None:
         self.interval = count('interval', interval, at_least=1)

@@ -60,7 +60,7 @@ def log_ranges(runner: Runner) -> None:
         decays = [float(group.get('weight_decay', 0)) for group in groups]
         lr_range = {f'{prefix}lr_min': min(rates), f'{prefix}lr_max': max(rates)}
         decay_range = {f'{prefix}wd_min': min(decays), f'{prefix}wd_max': max(decays)}
-        # The console shows an lr that the line lacks, and a decay once it has changed.
+        # Print an lr that is neither `lr` nor `base_lr`, and a decay once it has changed.
         base_lr = _base_lr(wrapper)
         for key, lr in lr_range.items():
             if not (math.isclose(lr, rates[0]) or math.isclose(lr, base_lr)):

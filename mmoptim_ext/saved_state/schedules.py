@@ -6,6 +6,7 @@ before. So where the config has changed, it is started afresh and replayed up to
 
 import copy
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
@@ -159,8 +160,10 @@ class Replay:
             for scheduler in sorted(self.schedulers, key=lambda s: s.window()):
                 scheduler.catch_up()
         else:
-            for _ in iterate(self.schedulers, clock.iteration, clock.epoch_length):
-                pass
+            with warnings.catch_warnings():  # MMEngine warns of a step before the first update
+                warnings.simplefilter('ignore', UserWarning)
+                for _ in iterate(self.schedulers, clock.iteration, clock.epoch_length):
+                    pass
         for group, values in kept:
             group.update(values)
 

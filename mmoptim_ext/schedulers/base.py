@@ -203,9 +203,9 @@ class ClosedFormScheduler(ParamScheduler):
         self.seek(self._calls + 1)
 
     def seek(self, calls: int) -> None:
-        """Go to where `calls` iterations (or epochs) have been done."""
+        """Set the values for the position after `calls` iterations (or epochs)."""
         self._calls = calls
-        # After its span a schedule holds its end value only where nobody else has set another.
+        # After its span a schedule holds its end value only where no other code has set one.
         # So it needs no knowledge of the schedule that follows.
         self.apply('all' if self.position < self.span else 'untouched')
 

@@ -1,6 +1,5 @@
 """Recognizes MMEngine's schedulers by their saved state, and steps them without training."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,13 +58,5 @@ def iterate(
     for iteration in range(iterations):
         yield iteration
         ends_epoch = epoch_length and (iteration + 1) % epoch_length == 0
-        due = by_iteration + by_epoch if ends_epoch else by_iteration
-        if iteration + 1 in (1, epoch_length):
-            # MMEngine warns if a scheduler makes its first step before the optimizer has made one.
-            with warnings.catch_warnings():
-                warnings.simplefilter('ignore', UserWarning)
-                for scheduler in due:
-                    scheduler.step()
-        else:
-            for scheduler in due:
-                scheduler.step()
+        for scheduler in by_iteration + by_epoch if ends_epoch else by_iteration:
+            scheduler.step()

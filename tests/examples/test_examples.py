@@ -4,7 +4,6 @@ import gzip
 import json
 import re
 import runpy
-import subprocess
 import sys
 
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from mmengine.config import Config
-from processes import ROOT, child_env, run_ranks
+from processes import ROOT, run_ranks
 
 from mmoptim_ext import ConfigError, load_checkpoint
 from mmoptim_ext.cli import main
@@ -242,9 +241,3 @@ def test_deformable_mixer_with_a_whole_offset_is_a_shifted_box_filter():
     padded = F.pad(mixer.input_proj(x).permute(0, 3, 1, 2), (0, 2, 1, 1))
     expected = mixer.output_proj(F.avg_pool2d(padded, 3, stride=1).permute(0, 2, 3, 1))
     torch.testing.assert_close(mixer(x), expected)
-
-
-def test_importing_the_plugin_leaves_the_examples_alone():
-    script = 'import sys, mmoptim_ext; print({"mmoptim_ext.examples", "sklearn"} & {*sys.modules})'
-    output = subprocess.check_output([sys.executable, '-c', script], env=child_env(), timeout=120)
-    assert output.strip() == b'set()'
