@@ -4,6 +4,9 @@
 source "$(dirname "$0")/common.sh"
 
 set_up .venv docs
+# Zensical does not follow a link to a folder, so the pages are copied.
+rm -rf build/pages
 mkdir -p build/pages
-ln -sf ../../README.md ../../LICENSE ../../docs build/pages
-exec .venv/bin/mkdocs "${@:-build}"
+cp -R README.md CHANGELOG.md LICENSE docs build/pages
+(($#)) || set -- build --clean --strict
+exec .venv/bin/zensical "$@"
