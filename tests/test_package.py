@@ -35,7 +35,7 @@ SOURCES = {
     path.relative_to(ROOT).with_suffix('').parts: ast.parse(path.read_text())
     for path in (ROOT / 'mmoptim_ext').rglob('*.py')
 }
-PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
+PAGES = [ROOT / 'README.md', ROOT / 'CHANGELOG.md', *sorted(ROOT.glob('docs/*.md'))]
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(mmoptim_ext.__path__, 'mmoptim_ext.')
@@ -160,7 +160,7 @@ def build_configs(namespace):
         for cfg in (schedulers if isinstance(schedulers, list) else [schedulers])
     ]
     assert 'lr' in wrapper.get_lr(), built  # this is when overlaps are refused
-    for hook in namespace.pop('custom_hooks', []):
+    for hook in (*namespace.pop('custom_hooks', []), *namespace.pop('default_hooks', {}).values()):
         HOOKS.build(hook).after_run(None)
 
 
@@ -192,3 +192,10 @@ def test_troubleshooting_quotes_real_messages():
     page = (ROOT / 'docs/troubleshooting.md').read_text()
     quotes = re.findall(r'^\| "(.*?)" \|', page, re.MULTILINE)
     assert quotes and not [quote for quote in quotes if quote not in messages]
+
+
+def test_the_site_lists_every_page_and_the_changelog_this_release():
+    listed = re.findall(r'"(\S+\.md)"', (ROOT / 'zensical.toml').read_text())
+    assert sorted(ROOT / name for name in listed) == sorted(PAGES)
+    release = mmoptim_ext.__version__.rpartition('.')[0]
+    assert f'\n## {release}\n' in (ROOT / 'CHANGELOG.md').read_text()

@@ -3,10 +3,14 @@
 import re
 import shlex
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
-from processes import ROOT, Job
+from processes import ROOT, Job, child_env
+
+from mmoptim_ext import load_checkpoint
 
 pytest.importorskip('sklearn')
 pytest.importorskip('mmcv')
@@ -37,7 +41,7 @@ def first_missing(shown, output, is_exact):
     """Return the first shown line that the output lacks, in order. `...` stands for any text."""
 
     def plain(line):
-        line = ' '.join(line.split())
+        line = ' '.join(line.split()).replace('[ ', '[')  # the log pads its counts
         return line if is_exact else re.sub(r'\d[\d.]*(e[-+]\d+)?', '#', line)
 
     lines = map(plain, output.splitlines())
@@ -72,6 +76,8 @@ def last_number(after, text):
 
 def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     _install, *blocks = code_blocks('docs/tutorial.md')
+    # The reader needs time to press Ctrl-C. A tenth of the run reaches nearly the same accuracy.
+    blocks = [(language, text.replace('4000', '400')) for language, text in blocks]
     printed = ''
     for (language, text), (next_language, next_text) in zip(blocks, [*blocks[1:], (None, '')]):
         if language == 'py':
@@ -85,14 +91,68 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     assert last_number('accuracy:', printed) == pytest.approx(last_number('accuracy:', page), abs=3)
 
 
-def test_the_readmes_config_saves_on_ctrl_c_and_goes_on_under_the_same_command(tmp_path):
+# A project that knows nothing of this package. Its model sends the Ctrl-C itself, in its first run.
+YOUR_CONFIG = """
+custom_imports = dict(imports=['your_model'])
+model = dict(type='Net')
+train_dataloader = dict(
+    dataset=dict(type='Points'), sampler=dict(type='DefaultSampler'), batch_size=2,
+    collate_fn=dict(type='default_collate'))
+train_cfg = dict(by_epoch=True, max_epochs=2)
+optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.1, momentum=0.9, weight_decay=0.05))
+default_hooks = dict(checkpoint=dict(type='CheckpointHook', filename_tmpl='mine_{}.pth'))
+custom_hooks = [dict(type='EMAHook')]
+work_dir = 'run'
+"""
+YOUR_MODEL = """
+import os, signal, torch
+from mmengine import DATASETS, MODELS, MessageHub
+from mmengine.model import BaseModel
+
+DATASETS.register_module('Points', module=lambda: [dict(points=row) for row in torch.eye(8)])
+is_first_run = not os.path.exists('run')
+
+@MODELS.register_module()
+class Net(BaseModel):
+    def __init__(self):
+        super().__init__()
+        self.fc = torch.nn.Linear(8, 1)
+
+    def forward(self, points, mode):
+        if is_first_run and MessageHub.get_current_instance().get_info('iter') == 2:
+            signal.raise_signal(signal.SIGINT)
+        return dict(loss=self.fc(points).square().mean())
+"""
+YOUR_SCRIPT = """
+import sys
+from mmengine.config import Config
+from mmengine.runner import Runner
+
+sys.path.insert(0, '.')
+Runner.from_cfg(Config.fromfile(sys.argv[1])).train()
+"""
+
+
+def test_the_readmes_lines_work_in_another_project_and_keep_its_hooks(tmp_path):
     _scripts, (_, config), (_, commands), *_ = code_blocks('README.md')
-    for name in ('configs', 'tools'):
-        (tmp_path / name).symlink_to(ROOT / name)
-    (tmp_path / 'mar.py').write_text(config)
-    shorter = 'train_cfg.max_epochs=5 train_dataloader.batch_size=4 '
-    shorter += 'train_dataloader.num_batch_per_epoch=30 val_dataloader.num_batch_per_epoch=1'
-    command = f'{commands.splitlines()[-1]} --cfg-options {shorter}'
-    follow(command, f'Epoch(train) [1][30/30]\n{CTRL_C}\nrun the same command', tmp_path)
-    output = follow(command, 'Epoch(val) [5]', tmp_path)
-    assert 'Epoch(train) [1]' not in output
+    explain, train = (line.partition('#')[0] for line in commands.splitlines())
+    (tmp_path / 'tools').mkdir()
+    (tmp_path / 'tools/train.py').write_text(YOUR_SCRIPT)
+    (tmp_path / 'your_model.py').write_text(YOUR_MODEL)
+    (tmp_path / 'your_config.py').write_text(YOUR_CONFIG)
+    (tmp_path / 'new.py').write_text(config)
+    follow(explain, 'decayed: 1 tensor ... not decayed: 1 tensor', tmp_path)
+
+    # A new interpreter, since `Job` has already imported this package.
+    command = [sys.executable, *shlex.split(train)[1:]]
+    first = subprocess.run(
+        command, cwd=tmp_path, env=child_env(), capture_output=True, text=True, timeout=240
+    )
+    assert first.returncode == 130, first.stdout + first.stderr
+    assert 'resume_iter_3.pth at iteration 3' in follow(train, '', tmp_path)
+
+    saved = load_checkpoint(str(tmp_path / 'run/mine_2.pth'))
+    assert saved['ema_state_dict']['steps'] == 8
+    groups = saved['optimizer']['param_groups']
+    decays = {name: g['weight_decay'] for g in groups for name in g['param_names']}
+    assert decays == {'fc.weight': 0.05, 'fc.bias': 0}
