@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import itertools
 import logging
 import os
@@ -9,7 +10,9 @@ import random
 import signal as signals
 from pathlib import Path
 
+import mmengine._strategy.base
 import mmengine.config.config
+import mmengine.runner.runner
 import numpy as np
 import torch
 from mmengine.config import Config
@@ -19,6 +22,8 @@ from mmengine.logging import MMLogger
 from mmengine.model import BaseModel
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DATASETS, HOOKS, METRICS, MODELS, RUNNERS
+from mmengine.utils import version_utils
+from mmengine.visualization import Visualizer
 from torch import nn
 from yapf.yapflib import yapf_api
 
@@ -27,6 +32,11 @@ import mmoptim_ext
 # MMEngine formats the config for each checkpoint, which would be most of a toy run's time.
 # Some versions import the formatter with their module, and some when they call it.
 mmengine.config.config.FormatCode = yapf_api.FormatCode = lambda text, **_: (text, False)
+# It also runs compilers and git to log their versions, and makes a figure for each runner.
+mmengine.runner.runner.collect_env = mmengine._strategy.base.collect_env = dict
+version_utils._minimal_ext_cmd = lambda command: b'unknown'
+_new_figure = functools.cache(lambda new=Visualizer._initialize_fig, **cfg: new(None, cfg))
+Visualizer._initialize_fig = lambda visualizer, cfg: _new_figure(**cfg)
 _names = itertools.count()
 
 

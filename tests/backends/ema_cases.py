@@ -1,6 +1,5 @@
 """Checks of FastEMAHook on every rank, with plain DDP as the oracle. See strategy_cases.py."""
 
-import mmengine._strategy.base
 import pytest
 import torch
 import torch.distributed as dist
@@ -95,5 +94,4 @@ def is_refused(folder, engine):
 
 
 if __name__ == '__main__':
-    mmengine._strategy.base.collect_env = dict  # it starts compilers, to log their versions
     run_named_cases(globals())

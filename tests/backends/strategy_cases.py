@@ -579,5 +579,4 @@ if __name__ == '__main__':
     # This registers DeepSpeed's optimizers, and raises for a second strategy in one process.
     stock = mmengine._strategy.deepspeed
     stock.register_deepspeed_optimizers = functools.cache(stock.register_deepspeed_optimizers)
-    mmengine._strategy.base.collect_env = dict  # it starts compilers, to log their versions
     run_named_cases(globals())
