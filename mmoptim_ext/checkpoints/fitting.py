@@ -51,7 +51,7 @@ class Fit:
     """Renames the weights in `checkpoint` for `model`. Call `check` once they have been loaded.
 
     Attributes:
-        absent: The parameters for which the file has nothing of their name and shape.
+        absent: The parameters that the file lacks or has in another shape, with their write counts.
     """
 
     def __init__(self, model: nn.Module, checkpoint: dict[str, Any], name: Any) -> None:
@@ -72,7 +72,7 @@ class Fit:
         self.contents = some(map(str, weights or checkpoint))
 
     def required(self, tensors: Iterable[TensorInfo]) -> list[str]:
-        """A file may lack a frozen tensor, unless we know that its run did not leave that out."""
+        """Name those that must be loaded. A frozen one is excused, unless its run saved it."""
         return [
             tensor.name
             for tensor in tensors

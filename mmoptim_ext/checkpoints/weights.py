@@ -1,4 +1,4 @@
-"""The one way in for weights: a path or a URL, under any of MMEngine's schemes."""
+"""Reads weights from a path or a URL, under any of MMEngine's schemes."""
 
 import hashlib
 import os
@@ -23,7 +23,7 @@ _load_by_scheme = CheckpointLoader.load_checkpoint
 
 
 def _download(url: str) -> str:
-    """torch's cache goes by a file's name alone, which is safe only if that has its hash in it."""
+    """torch's cache is keyed by file name, so a name with no hash in it gets that of its URL."""
     name = os.path.basename(urlparse(url).path)
     if not re.search(r'-[0-9a-f]{8,}\.\w+$', name):
         name = f'{hashlib.sha256(url.encode()).hexdigest()[:12]}-{name}'
@@ -97,11 +97,11 @@ def _nests_tensors(value: Any) -> bool:
     return not torch.is_tensor(value) and any(torch.is_tensor(v) for _, v in walk_nested(value))
 
 
-def left_out_of(checkpoint: Mapping[str, Any]) -> set[str]:
-    """Return the frozen weights that a checkpoint or an export of ours says that it lacks."""
+def left_out_of(checkpoint: Mapping[str, Any]) -> dict[str, int | None]:
+    """Return the checksums of the frozen weights that a checkpoint or an export of ours lacks."""
     meta = checkpoint.get('meta')
-    exported = meta.get('left_out', ()) if isinstance(meta, Mapping) else ()
-    return {*exported, *read_run(checkpoint).get('left_out', ())}
+    exported = meta.get('left_out', {}) if isinstance(meta, Mapping) else {}
+    return exported | read_run(checkpoint).get('left_out', {})
 
 
 def plain_name(key: str) -> str:

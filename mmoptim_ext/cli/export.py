@@ -19,6 +19,7 @@ from ..checks import ConfigError, printable, some, unknown
 from ..compat.modules import versions_of, with_versions
 from ..ema.checkpoint import choose_weights
 from ..grouping.tensors import ancestors, leaf_of, parent_of, relative
+from ..run.model_state import checksum
 from .inspect import open_folder
 from .output import writing
 
@@ -58,7 +59,8 @@ class _Source:
                     'that in the runs that it starts, since release 0.4.'
                 )
             frozen = set(kinds['frozen'])
-            left_out |= frozen  # bitsandbytes saves a weight's scales under its name
+            left_out |= {key: checksum(self.weights[key]) for key in frozen & self.weights.keys()}
+            # bitsandbytes saves a weight's scales under its name.
             self.weights = renamed(
                 self.weights, lambda key: key if frozen.isdisjoint(ancestors(key)) else None
             )
@@ -69,7 +71,7 @@ class _Source:
                 raise unknown('module', module, modules or ['(there is none)'])
             self.weights = of_module(self.weights, module)
         self.buffers = kinds and {relative(name, module) for name in kinds['buffers']}
-        self.meta = dict(left_out=sorted(filter(None, (relative(n, module) for n in left_out))))
+        self.meta = dict(left_out=dict(of_module(left_out, module) if module else left_out))
         for key in ('dataset_meta', 'CLASSES', 'PALETTE'):
             # Only plain data can go along. mmpose's has arrays, and is then read from the config.
             with contextlib.suppress(KeyError, TypeError, ValueError, SyntaxError):
@@ -134,7 +136,7 @@ def _refuse_to_replace(out: Path, paths: Sequence[str]) -> None:
     except Exception as error:
         raise ConfigError(f'{out} is not replaced, as it cannot be read. {error}') from None
     if 'state_dict' in checkpoint:
-        meta = checkpoint.get('meta', {})
+        meta = checkpoint.get('meta') or {}
         if checkpoint.keys() - {'state_dict', 'meta'} or 'iter' in meta or 'epoch' in meta:
             raise ConfigError(f'{out} is a checkpoint of a run. Choose another name.')
 

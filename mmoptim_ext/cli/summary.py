@@ -89,7 +89,7 @@ def _sizes(path: Path, checkpoint: dict, weights: dict, record: dict) -> dict[st
 
 
 def _fill(summary: Summary, checkpoint: dict) -> None:
-    meta, weights = checkpoint.get('meta', {}), weights_of(checkpoint, 'this file')
+    meta, weights = checkpoint.get('meta') or {}, weights_of(checkpoint, 'this file')
     if not all(isinstance(checkpoint.get(key) or {}, dict) for key in ('meta', 'optimizer')):
         raise ConfigError("Its layout is not MMEngine's.")
     summary.iter, summary.epoch = meta.get('iter'), meta.get('epoch')

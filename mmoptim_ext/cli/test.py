@@ -13,11 +13,13 @@ from mmengine.runner import Runner
 from ..checkpoints.fitting import Fit
 from ..checkpoints.version import read_run
 from ..checkpoints.weights import read_checkpoint, weights_of
-from ..checks import ConfigError
+from ..checks import ConfigError, some
 from ..compat.modules import versions_of, with_versions
-from ..ema.checkpoint import choose_weights
+from ..ema.checkpoint import choose_weights, live_weights
 from ..grouping.tensors import unwrap
+from ..logs import warn
 from ..registry import lookup
+from ..run.model_state import comparable_checksums
 from .runners import add_runner_arguments, open_runner, resume_arguments, runner_config
 
 # Flags of OpenMMLab's test scripts that need the package's own code.
@@ -39,16 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 class _Weights(Hook):
     """Has the runner load the chosen set of weights, over the frozen ones that the file lacks."""
 
+    priority = 'VERY_HIGH'  # before an EMA hook reads the checkpoint
+
     def __init__(self, args: argparse.Namespace, base: str | None) -> None:
         self.args, self.base = args, base
-        self.fit: Fit | None = None  # DeepSpeed loads its folders without a word to hooks
+        self.fit: Fit | None = None  # DeepSpeed calls no hook when it loads a folder
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         choose_weights(checkpoint, self.args.weights, self.args.checkpoint)
         fit = self.fit = Fit(runner.model, checkpoint, self.args.checkpoint)
         required = fit.required(fit.absent)
-        if not len(required) < len(fit.absent) < fit.count:
+        if not len(required) < len(fit.absent) < fit.count:  # it is no adapter
             return
+        if not live_weights(checkpoint):  # EMAHook would swap in a copy that lacks the base
+            _drop_ema_hooks(runner)
         # Get the frozen weights as training did. A Runner does not initialize a model to test it.
         model: Any = unwrap(runner.model)
         if isinstance(runner, Runner) and hasattr(model, 'init_weights'):
@@ -62,8 +68,19 @@ class _Weights(Hook):
         self.fit = Fit(runner.model, checkpoint, self.args.checkpoint)
 
     def before_test(self, runner: Any) -> None:
-        if self.fit:
-            self.fit.check(complete=True)
+        if not self.fit:
+            return
+        self.fit.check(complete=True)
+        found = comparable_checksums(runner.model, saved := self.fit.left_out)
+        if others := some(name for name in found if found[name] != saved[name]):
+            warn(
+                f'The file leaves out frozen weights ({others}), and they differ from those that '
+                'it was trained with. Point load_from or init_cfg to the base of that run.'
+            )
+
+
+def _drop_ema_hooks(runner: Runner) -> None:
+    runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, EMAHook)]
 
 
 def _unsupported(cfg: Config, reason: str) -> ConfigError:
@@ -113,8 +130,8 @@ def run(args: argparse.Namespace) -> int:
     weights = _Weights(args, None if cfg.get('resume') else cfg.get('load_from'))
     cfg.load_from, cfg.resume = args.checkpoint, False
     with open_runner(cfg, resume_arguments(cfg, trust=args.trust_checkpoint)) as runner:
-        if args.weights:  # the config's own hook would have a say too
-            runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, EMAHook)]
+        if args.weights:  # the config's hook would swap the chosen set out again
+            _drop_ema_hooks(runner)
         runner.register_hook(weights)
         if args.out:
             runner.test_evaluator.metrics.append(DumpResults(args.out))

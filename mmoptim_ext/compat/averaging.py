@@ -1,13 +1,19 @@
-"""What the weight average needs of torch's private names. Read in torch 2.1 and 2.13."""
+"""What the EMA needs of private names. Read in torch 2.1 and 2.13, and mmengine 0.10.7."""
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
+
+
+def around_swaps(hook: Any, decorate: Callable) -> None:
+    """Decorate the method in which an `EMAHook` exchanges the model's weights with its own."""
+    hook._swap_ema_parameters = decorate(functools.partial(type(hook)._swap_ema_parameters, hook))
 
 
 def spectral_norms(module: nn.Module) -> Iterator[tuple[Any, int, nn.Module, str]]:

@@ -29,7 +29,7 @@ class Shadow:
         piece: From strategies/whole_state.py, if the average is split over the ranks.
         average: None until the tensor first trains. Until then the tensor is its own average.
         spectral: Under spectral norm, its `dim` and the shadows of the vectors `u` and `v`.
-        may_merge: Its module has a `train` of its own, which may edit it, as loralib's layers do.
+        may_merge: Its module overrides `train`, and may merge an adapter into it, as in loralib.
     """
 
     names: list[str]
@@ -118,10 +118,8 @@ class WeightAverage(nn.Module):
             if shadow.is_buffer:
                 self.register_buffer(shadow.names[0].replace('.', '/') + '/', shadow.average)
         self.tracked = [shadow for shadow in self.shadows if shadow.average is not None]
-        untracked = [shadow for shadow in self.shadows if shadow.average is None]
-        self._waiting = [
-            shadow for shadow in untracked if self.update_buffers or not shadow.is_buffer
-        ]
+        untracked = (shadow for shadow in self.shadows if shadow.average is None)
+        self._waiting = [s for s in untracked if self.update_buffers or not s.is_buffer]
         own = [shadow for shadow in self.tracked if shadow.is_averaged_here]
         moving = [s for s in own if s.average.is_floating_point() or s.average.is_complex()]
         self._halves = [s for s in moving if not s.is_buffer and s.source.dtype in HALVES]
@@ -131,13 +129,9 @@ class WeightAverage(nn.Module):
         self._lerps = [Lerp() for _ in self._rounds]
 
     def track_what_trains(self, optimized: Container[Tensor]) -> None:
-        """Call this before each update: a model may release a frozen tensor at any time."""
-        new = [
-            shadow
-            for shadow in self._waiting
-            if shadow.is_buffer or (shadow.source.requires_grad and shadow.source in optimized)
-        ]
-        if new:
+        """Call this before each update: a model may unfreeze a tensor at any time."""
+        unfrozen = (s for s in self._waiting if s.is_buffer or s.source.requires_grad)
+        if new := [s for s in unfrozen if s.is_buffer or s.source in optimized]:
             self.track((shadow, shadow.local()) for shadow in new)
 
     @torch.no_grad()
@@ -211,7 +205,7 @@ class WeightAverage(nn.Module):
 
 
 def _singular_vectors(weight: Tensor, dim: int, u: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the first left and right one, by power iteration from `u`."""
+    """Return the first left and right singular vectors, by power iteration from `u`."""
     matrix, u = weight.movedim(dim, 0).flatten(1), u.to(weight)
     for _ in range(_POWER_ITERATIONS):
         v = normalize(matrix.H @ u, dim=0)
@@ -221,7 +215,7 @@ def _singular_vectors(weight: Tensor, dim: int, u: Tensor) -> tuple[Tensor, Tens
 
 @contextlib.contextmanager
 def training_mode(model: nn.Module) -> Iterator[None]:
-    """In `train()` a model drops what it has cached or merged for eval mode from its weights."""
+    """Edit weights in this block: `train()` drops caches and unmerges adapters."""
     modes = {module: module.training for module in model.modules()}
     model.train()
     yield

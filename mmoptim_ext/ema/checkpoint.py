@@ -1,4 +1,4 @@
-"""Under an EMA hook, a checkpoint's `state_dict` is the EMA, and the live weights lie aside."""
+"""Under an EMA hook, a checkpoint's `state_dict` is the EMA, and not the live weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +13,9 @@ from ..update.modes import holds_average
 def live_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the weights that were training. Empty unless the layout is that of `EMAHook`."""
     saved = checkpoint.get('ema_state_dict')
-    is_ours = isinstance(saved, Mapping) and 'steps' in saved  # other trainers use the key too
-    return of_module(checkpoint['ema_state_dict'], 'module') if is_ours else {}
+    if isinstance(saved, Mapping) and 'steps' in saved:  # other trainers use the key too
+        return of_module(saved, 'module')
+    return {}
 
 
 def kind_of_weights(checkpoint: Mapping[str, Any]) -> str:

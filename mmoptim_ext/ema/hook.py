@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -124,11 +125,12 @@ class FastEMAHook(EMAHook):
     # Training
 
     def before_train(self, runner: Runner) -> None:
-        self.momentum = Momentum(self.ema_cfg)  # only now can an `ema_type` learn `max_iters`
         controllers = [Controller.of(w) for w in named_wrappers(runner.optim_wrapper).values()]
         pieces = {p: piece for c in controllers for p, piece in _pieces(runner, c).items()}
         self._parts = [controller.add(Averaging(self.ema_model)) for controller in controllers]
         self._bind(runner, pieces)
+        self._accumulation = min(controller.clock.accumulation for controller in controllers)
+        self.momentum = Momentum(self.ema_cfg, math.ceil(runner.max_iters / self._accumulation))
         loaded, self._loaded = self._loaded, {}
         if runner.iter and loaded:
             self._resume(runner, loaded)
@@ -140,8 +142,8 @@ class FastEMAHook(EMAHook):
     def _is_debiased(self, runner: Runner) -> bool:
         if self.debias is not None:
             return self.debias
-        accumulation = min(part.controller.clock.accumulation for part in self._parts)
-        if left := self.momentum.excess(1 + (runner.max_iters - runner.iter - 1) / accumulation):
+        steps = 1 + (runner.max_iters - runner.iter - 1) / self._accumulation
+        if left := self.momentum.excess(steps):
             log(f'FastEMAHook debiases, or the first weights would end as {left:.0%} of the EMA.')
         return bool(left)
 
@@ -174,7 +176,7 @@ class FastEMAHook(EMAHook):
     # Validation and testing
 
     def _swap_in(self, runner: Runner, averaged: bool) -> None:
-        """Outside training, a loaded model holds the average. In training it holds the others."""
+        """In training the model holds the live weights. For a test it has loaded the EMA."""
         average = self.ema_model
         if averaged and average.tracked:
             average.swap_in(runner.model, average.values(Shadow.whole_average))
@@ -190,7 +192,7 @@ class FastEMAHook(EMAHook):
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         self.ema_model.swap_out(runner.model)
-        if metrics is not None:  # else a signal has broken the validation off
+        if metrics is not None:  # else a signal has interrupted the validation
             self._evaluate_origin(runner, runner.val_loop, 'val')
             if may_save(runner, 'after_val_epoch'):
                 self.ema_model.gather()
@@ -233,7 +235,7 @@ class FastEMAHook(EMAHook):
         checkpoint['ema_state_dict'].update({f'module.{key}': live[key] for key in live})
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        """The model is about to get the average. Only a resume goes back to the live weights."""
+        """The runner loads the EMA into the model. A resume then restores the live weights."""
         self.ema_model.forget()
         self._loaded = {}
         if live := live_weights(checkpoint):
@@ -251,7 +253,7 @@ class FastEMAHook(EMAHook):
         missing = [shadow.names[0] for shadow in trained if shadow not in keys]
         if missing and self.strict_load:
             raise ConfigError(f'The checkpoint has no average of {some(missing)}.')
-        # A weight that equals its average needs none yet, and a frozen one never will.
+        # A weight that equals its average is tracked once it trains, so frozen ones cost nothing.
         moved = {shadow for shadow, key in keys.items() if not live[key].equal(averaged[key])}
         kept = [s for s in keys if (average.update_buffers if s.is_buffer else s in moved)]
         average.track((shadow, shadow.share(averaged[keys[shadow]])) for shadow in kept)

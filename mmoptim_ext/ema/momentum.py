@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from mmengine.logging import MessageHub
 from mmengine.registry import MODELS
 from torch import nn
 
 from ..checks import ConfigError
+from ..compat.runners import replaced
 from ..registry import lookup
 
 _MOST_LEFT = 0.05  # of the first weights, in the EMA at the end of the run
@@ -17,7 +19,8 @@ _MOST_LEFT = 0.05  # of the first weights, in the EMA at the end of the run
 class Momentum:
     """Reads the momentum off an `ema_type` by letting it average a model of two numbers."""
 
-    def __init__(self, ema_cfg: Mapping[str, Any]) -> None:
+    def __init__(self, ema_cfg: Mapping[str, Any], updates: int | None = None) -> None:
+        self.updates = updates
         cls = lookup(MODELS, ema_cfg['type'])
         self.name = cls.__name__
         self.model = nn.ParameterList([torch.tensor([1.0, 5.0], dtype=torch.float64)])
@@ -35,7 +38,10 @@ class Momentum:
         average = self.averaged.module[0]
         average.copy_(self.start)
         self.averaged.steps.fill_(step)
-        self.averaged.update_parameters(self.model)
+        # CosineEMA compares the step with `max_iters`, and our steps are updates.
+        hub = MessageHub.get_current_instance()
+        with replaced(hub, 'get_info', dict(hub.runtime_info, max_iters=self.updates).get):
+            self.averaged.update_parameters(self.model)
         momentum, from_two_to_five = average.tolist()
         if abs(from_two_to_five - (2 + 3 * momentum)) > 1e-9:
             raise ConfigError(f'{self.name} is not a weighted mean of two tensors. Use EMAHook.')

@@ -9,9 +9,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..checks import ConfigError, some
+from ..compat.averaging import around_swaps
 from ..compat.deepspeed import is_zero3_shard
 from ..compat.fsdp import is_sharded
 from ..grouping.tensors import unwrap
+from .average import training_mode
 
 _CHANGE = "Change 'EMAHook' to 'FastEMAHook'."
 # Below these momenta, a move to a weight that is 5% off the average is rounded away.
@@ -64,7 +66,7 @@ def refuse_faults(runner: Runner) -> None:
     for hook in hooks:
         sharded = any(is_sharded(p) or is_zero3_shard(p) for p in model.parameters())
         ddp = isinstance(runner, FlexibleRunner) and isinstance(model, DistributedDataParallel)
-        if fault := next(faults(hook, model, sharded=sharded, flexible_ddp=ddp), None):
+        for fault in faults(hook, model, sharded=sharded, flexible_ddp=ddp):
             raise ConfigError(fault)
 
 
@@ -74,6 +76,13 @@ def prepare_load(runner: Runner) -> None:
         if not hasattr(hook, 'ema_model'):
             hook.before_run(runner)
             hook.before_run = lambda runner, hook=hook: delattr(hook, 'before_run')  # skip it once
+
+
+def prepare_training(runner: Runner) -> None:
+    for hook in ema_hooks(runner):
+        keep_begun(hook)
+        # A swap in eval mode would leave an adapter such as loralib's merged into the wrong set.
+        around_swaps(hook, training_mode(runner.model))
 
 
 def keep_begun(hook: EMAHook) -> None:

@@ -174,8 +174,7 @@ class SafeResumeHook(Hook):
             return run_loop()
 
     def before_train(self, runner: Runner) -> None:
-        for hook in stock_ema.ema_hooks(runner):
-            stock_ema.keep_begun(hook)
+        stock_ema.prepare_training(runner)
         for message in check_bias_warmup(runner.hooks, runner.model, runner.optim_wrapper, True):
             warn(message)
 

@@ -137,15 +137,18 @@ def test_each_way_in_reads_each_format(tmp_path, capsys, name, runner_type):
         read_checkpoint(path)
 
 
-@pytest.mark.parametrize('name', ['adapter.safetensors', 'adapter.pth'])
-def test_an_adapter_is_tested_over_its_base(tmp_path, name):
+def test_an_adapter_is_tested_over_its_base(tmp_path, capsys):
     torch.save(shuffled(NormNet()).state_dict(), base := tmp_path / 'base.pth')
     same = dict(model=dict(type='NormNet'), load_from=str(base))
     wrapper = optim(rules=[dict(match='blocks', freeze=True)])
     model = train(tmp_path, optim_wrapper=wrapper, **same, **by_iteration(3)).model
-    path = tmp_path / name
-    assert main(['export', str(tmp_path / 'iter_3.pth'), '--trained-only', '-o', str(path)]) == 0
-    assert score(tmp_path, path, **same) == (0, predictions(model))
+    for name, hooks in ('adapter.pth', []), ('adapter.safetensors', [dict(type='EMAHook')]):
+        path = tmp_path / name
+        assert main(['export', str(tmp_path), '--trained-only', '-o', str(path)]) == 0
+        assert score(tmp_path, path, custom_hooks=hooks, **same) == (0, predictions(model))
+    assert 'they differ' not in capsys.readouterr().out
+    assert score(tmp_path, path, model=same['model'])[0] == 0
+    assert 'frozen weights (blocks.0.weight, ' in capsys.readouterr().out
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import pytest
 import torch
 from mmengine.config import Config
 from mmengine.registry import MODELS
-from toy_runs import VALIDATION, ToyNet, by_iteration, make_runner, train
+from toy_runs import VALIDATION, ToyNet, by_iteration, make_runner, optim, train
 
 from benchmarks.shipped_configs import import_package
-from mmoptim_ext import load_checkpoint
+from mmoptim_ext import FastEMAHook, load_checkpoint
 from mmoptim_ext.cli import main
 
 mmdet = pytest.importorskip('mmdet')
@@ -83,6 +83,15 @@ def test_other_packages_ema_types(tmp_path, kind, own):
         hooks = [dict(type=name, **arguments, **PLAIN[name])]
         train(tmp_path / name, model=dict(type='NormNet'), custom_hooks=hooks, **by_iteration(8))
     assert_same_file(tmp_path / 'EMAHook/iter_8.pth', tmp_path / 'FastEMAHook/iter_8.pth')
+
+
+def test_cosine_ema_covers_its_whole_curve_under_accumulation(tmp_path):
+    hook = FastEMAHook(MODELS.get('mmpretrain.CosineEMA'), momentum=0.1)
+    wrapper = optim(wrapper=dict(accumulative_counts=4))
+    runner = make_runner(tmp_path, optim_wrapper=wrapper, **by_iteration(16))
+    runner.register_hook(hook)
+    runner.train()
+    assert [hook.momentum(step) for step in (2, 4)] == pytest.approx([0.05, 0])
 
 
 @MODELS.register_module(force=True)

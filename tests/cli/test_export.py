@@ -277,6 +277,25 @@ def test_trained_only_leaves_out_what_never_trained(plain_run, tmp_path, capsys)
 
 
 @MODELS.register_module(force=True)
+class TeacherNet(NormNet):
+    """Two blocks are frozen, and one of them follows the third."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[:2].requires_grad_(False)
+
+    def train_step(self, data, optim_wrapper):
+        self.blocks[1].weight.data.lerp_(self.blocks[2].weight.data, 0.01)
+        return super().train_step(data, optim_wrapper)
+
+
+def test_trained_only_keeps_a_momentum_teacher(tmp_path):
+    train(tmp_path, model=dict(type='TeacherNet'), **by_iteration(2))
+    part = export(tmp_path, '--trained-only', tmp_path / 'a.pth')
+    assert 'blocks.1.weight' in part and 'blocks.0.weight' not in part
+
+
+@MODELS.register_module(force=True)
 class LanguageModel(BaseModel):
     def __init__(self, llm):
         super().__init__()

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections import OrderedDict
 from types import SimpleNamespace
 
@@ -24,9 +25,11 @@ from toy_runs import (
     resume,
     train,
     weights,
+    write_config,
 )
 
 from mmoptim_ext import ConfigError, Controller, FastEMAHook, load_checkpoint
+from mmoptim_ext.cli import main
 
 SAFE = dict(type='SafeResumeHook')
 SGD = dict(optimizer=dict(type='SGD', lr=0.05, momentum=0.9))  # under MMEngine's constructor
@@ -288,16 +291,42 @@ def test_two_hooks_are_refused(tmp_path, names):
         train(tmp_path, custom_hooks=[SAFE, *map(ema, names)])
 
 
+def test_a_bfloat16_model_is_stopped_resumed_tested_and_exported(tmp_path, capsys):
+    """At this lr and momentum, bfloat16 would round away the updates of the norm's gain."""
+    optimizer, hook = dict(type='AdamW', lr=1e-3), ema(momentum=2e-3, debias=False)
+
+    def command(name, folder, *flags, hooks=(), **settings):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        settings |= dict(model=dict(type='HalfNet'), optim_wrapper=optim(optimizer=optimizer))
+        settings |= VALIDATION | TESTING | by_iteration(12, val_interval=4)
+        settings['log_processor']['window_size'] = 1  # or it logs the mean of all validations
+        path = write_config(tmp_path / folder / 'c.py', custom_hooks=[hook, *hooks], **settings)
+        return main([name, path, *map(str, flags)])
+
+    with pytest.raises(SystemExit):
+        command('train', 'stopped', hooks=[dict(type='Sends', at=4)])
+    assert command('train', 'stopped', '--resume') == command('train', 'whole') == 0
+    last, out = tmp_path / 'stopped/run/iter_12.pth', tmp_path / 'a.safetensors'
+    assert_same_file(last, tmp_path / 'whole/run/iter_12.pth')
+    assert (read(last)[0]['norm.weight'] != read(last)[0]['norm.weight'].bfloat16()).all()
+
+    assert main(['export', str(last.parent), '--dtype', 'bfloat16', '-o', str(out)]) == 0
+    assert command('test', 'whole', last) == command('test', 'whole', out) == 0
+    assert command('test', 'whole', last, '--weights', 'live') == 0
+    *_, validated, tested, exported, live = re.findall(r'toy/loss: (\S+)', capsys.readouterr().out)
+    assert validated == tested == exported != live
+
+
 def test_the_average_of_bfloat16_weights_moves(tmp_path):
     still = dict(optimizer=dict(type='SGD', lr=0.0))
     runner = make_runner(
         tmp_path, model=dict(type='HalfNet'), optim_wrapper=still, **by_iteration(1)
     )
-    runner.register_hook(hook := FastEMAHook(momentum=2e-4, debias=False))
+    runner.register_hook(hook := FastEMAHook(momentum=2e-3, debias=False))
     runner.model.head.bias.data.fill_(1)
     runner.train()
     runner.model.head.bias.data.fill_(2)
-    for _ in range(5000):
+    for _ in range(500):
         runner.optim_wrapper.step()
         hook.after_train_iter(runner, 0)
     hook.before_val_epoch(runner)

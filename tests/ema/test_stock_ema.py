@@ -2,7 +2,7 @@
 
 import pytest
 from test_ema import SAFE, SGD, assert_same_file, ema, read, watched
-from toy_runs import by_iteration, make_runner, optim, train
+from toy_runs import VALIDATION, assert_same_weights, by_iteration, make_runner, optim, train
 
 from mmoptim_ext import ConfigError
 
@@ -29,6 +29,12 @@ def test_it_is_refused_where_it_cannot_work(tmp_path, hook, model, words, runner
 def test_a_large_momentum_moves_half_precision_weights(tmp_path):
     train(tmp_path, model=dict(type='HalfNet'), custom_hooks=[SAFE, STOCK], **by_iteration(2))
     assert read(tmp_path / 'iter_2.pth')[1]['steps'] == 2
+
+
+def test_its_swaps_do_not_merge_an_adapter_into_the_wrong_weights(tmp_path):
+    same = dict(model=dict(type='MergingNet'), **VALIDATION, **by_iteration(6, val_interval=2))
+    averaging = train(tmp_path / 'ema', custom_hooks=[SAFE, STOCK], **same)
+    assert_same_weights(averaging, train(tmp_path / 'plain', **same), 1e-5)
 
 
 def guarded(*hooks):
