@@ -19,7 +19,7 @@ from .version import has_optimizer, read_run
 
 @dataclass
 class Header:
-    """What a checkpoint says of itself.
+    """The fields of a checkpoint that give its position in a history.
 
     Attributes:
         progress: Epochs done, whether another has begun, and iterations done.
@@ -47,19 +47,19 @@ class Header:
                 return cls(path, meta, progress, identity, identity.get('stamp', repr(marks)))
         return None
 
-    def follows(self, other: 'Header', is_beside: bool) -> bool:
-        """Is `other` this checkpoint, or in its past? A stock file knows only its neighbours."""
+    def follows(self, other: 'Header', same_folder: bool) -> bool:
+        """Is `other` this file or its past? For a stock file, any earlier one in its folder is."""
         own, theirs = self.identity, other.identity
         if 'past' in own:
             return other.stamp in (self.stamp, *own['past'].values())
         if own and theirs:
             is_older = 'past' not in theirs and theirs['serial'] <= own['serial']
             return is_older and theirs['id'] == own['id']
-        return is_beside and other.progress <= self.progress
+        return same_folder and other.progress <= self.progress
 
 
 def is_mid_epoch(checkpoint: dict[str, Any], record: dict[str, Any]) -> bool:
-    """With no record, go by the log's epoch: at an epoch's end it has not moved on yet."""
+    """In a stock file from the end of an epoch, the logged epoch is one behind the saved one."""
     logged = checkpoint.get('message_hub', {}).get('runtime_info', {}).get('epoch')
     return record.get('mid_epoch', logged == checkpoint.get('meta', {}).get('epoch'))
 
@@ -87,7 +87,7 @@ class Folder:
             noted = [(out and self.path(out), str(name)) for out, name in notes.get('series', ())]
         self.series = list(series) or noted
         self.dirs = [self._dir_under(str(out or self.work_dir)) for out, _ in self.series]
-        local = [*(Path(place) for place in self.dirs if '://' not in place), self.work_dir]
+        local = [*(Path(path) for path in self.dirs if '://' not in path), self.work_dir]
         self.roots = list({root.resolve(): root for root in local}.values())
         given = (template for _, template in (*self.series, *noted) if template)
         self.templates = {EXTRA_TEMPLATE, 'epoch_{}.pth', 'iter_{}.pth', *given}
@@ -99,7 +99,7 @@ class Folder:
         return os.path.join(parent, self.work_dir.name)
 
     def name(self, path: str | Path) -> str:
-        """Spell a path so that it stays right when the work dir is moved. `path` undoes that."""
+        """Return a path relative to the work dir, if it is inside. `path` is the inverse."""
         whole = str(path) if '://' in str(path) else os.path.abspath(path)
         return whole.removeprefix(f'{self.work_dir}{os.sep}')
 
@@ -107,12 +107,17 @@ class Folder:
         return name if '://' in name else os.path.join(self.work_dir, name)
 
     def within(self, path: str | Path) -> Path | None:
-        """Return the way to a file from the nearest root, if one holds it."""
+        """Return a path relative to the nearest root, or None if it is outside all roots."""
         file, roots = Path(os.path.abspath(path)), [root.resolve() for root in self.roots]
         return next((file.relative_to(up) for up in file.parents if up.resolve() in roots), None)
 
+    def relocated(self, path: Path, new: Path, old: Path = Path()) -> Path:
+        """Return a file's path after a move from the subfolder `old` of its root to `new`."""
+        relative = self.within(path) or path
+        return path.parents[len(relative.parts) - 1] / new / relative.relative_to(old)
+
     def point_to(self, path: str | Path | None) -> None:
-        """Say what `--resume` takes, in our notes and in MMEngine's `last_checkpoint`."""
+        """Record what `--resume` takes, in our notes and in MMEngine's `last_checkpoint`."""
         series = [(out and self.name(out), template) for out, template in self.series]
         self.start = self.name(path) if path and Path(path) not in self.files(best=False) else ''
         notes = json.dumps(dict(series=series, start=self.start)).encode()
@@ -125,13 +130,14 @@ class Folder:
             write_atomically(pointer, lambda file: file.write(whole))
 
     def pointer(self) -> str:
+        """Return the text of `last_checkpoint`."""
         with contextlib.suppress(FileNotFoundError):
             text = (self.work_dir / 'last_checkpoint').read_text(errors='replace').strip()
             return text.replace('\0', '')
         return ''
 
     def _pointed(self) -> Path | None:
-        """The pointer is absolute, and the work dir may have been moved or copied since."""
+        """Find the pointer's file here. It is an absolute path, but the folder may have moved."""
         pointer = self.pointer()
         alike = (p for p in self.files(best=False) if pointer.endswith(f'{os.sep}{self.within(p)}'))
         return next(alike, None)
@@ -150,13 +156,17 @@ class Folder:
         names = {path.name for root in self.roots for path in root.glob('earlier/*')}
         return [Path('earlier', name) for name in sorted(filter(str.isdecimal, names), key=int)]
 
-    def plain_tip(self) -> Header | None:
-        """Return the pointer's file if all the others are its past. Then none is opened."""
-        tip = Header.read(path) if (path := self._pointed()) else None
-        if tip is None or 'past' not in tip.identity:
+    def next_earlier(self) -> Path:
+        taken, paths = self.earlier(), (Path('earlier', str(n)) for n in itertools.count(1))
+        return next(path for path in paths if path not in taken)
+
+    def last_of_single_run(self) -> Header | None:
+        """Return the pointer's file if it lists all others as its past. This opens only one."""
+        last = Header.read(path) if (path := self._pointed()) else None
+        if last is None or 'past' not in last.identity:
             return None
-        known = {*tip.identity['past'], self.name(tip.path)}
-        return tip if known.issuperset(map(self.name, self.files())) else None
+        known = {*last.identity['past'], self.name(last.path)}
+        return last if known.issuperset(map(self.name, self.files())) else None
 
     def history(self) -> list[Header]:
         """Return the checkpoints that can be resumed, oldest first.
@@ -197,16 +207,17 @@ class Folder:
         # Stock MMEngine may since have trained here, and then it has moved the pointer.
         if start and os.path.exists(self.path(start)) and (pointer.endswith(start) or not pointed):
             yield Path(self.path(start))
-        if tip := self.plain_tip():
-            self.require_own(tip)
-            yield tip.path
+        if last := self.last_of_single_run():
+            self.require_own(last)
+            yield last.path
         history = self.history()
         for path in sorted({*self.files(best=False)} - {header.path for header in history}):
             is_sound(path)  # one that does not open may be the newest, so report its damage
         for header in reversed(history):
             self.require_own(header)
             yield header.path
-        # The run may have had another out_dir or name. But a copy leaves the original alone.
+        # The pointer may lead to a former out_dir. In a copied work dir it leads to the original,
+        # which is not ours to resume.
         notes = (folder / '.run.json' for folder in Path(pointer).parents[:2])
         is_copy = start is not None and any(map(os.path.exists, notes))
         if pointed or (os.path.exists(pointer) and not is_copy):

@@ -1,4 +1,4 @@
-"""CheckpointHook's file back ends. Beside `put` and `get`, a store may offer little."""
+"""CheckpointHook's file back ends. A remote store may offer little but `put` and `get`."""
 
 from contextlib import suppress
 from typing import Any
@@ -19,25 +19,22 @@ def is_local(hook: CheckpointHook) -> bool:
 
 
 def checkpoints(hook: CheckpointHook, pointer: str) -> list[str]:
-    """Return those in the hook's folder. If it cannot be listed, only the pointer tells of one."""
-    backend, place, templates = (
-        hook.file_backend,
-        hook.out_dir,
-        (EXTRA_TEMPLATE, hook.filename_tmpl),
-    )
+    """List the hook's checkpoints. If the store cannot list, return only the pointer's file."""
+    backend, folder = hook.file_backend, hook.out_dir
+    templates = f'*{EXTRA_TEMPLATE}', f'*{hook.filename_tmpl}'  # best files too
     with suppress(*_NOT_OFFERED):
-        names = backend.isdir(place) and backend.list_dir_or_file(place, False, recursive=True)
-        ours = (name for name in names or () if any(fits(name, f'*{t}') for t in templates))
-        return [backend.join_path(place, name) for name in ours]
-    return [pointer] if pointer.startswith(f'{place}/') and backend.exists(pointer) else []
+        names = backend.isdir(folder) and backend.list_dir_or_file(folder, False, recursive=True)
+        ours = (name for name in names or () if any(fits(name, t) for t in templates))
+        return [backend.join_path(folder, name) for name in ours]
+    return [pointer] if pointer.startswith(f'{folder}/') and backend.exists(pointer) else []
 
 
 def require_writable(hook: CheckpointHook) -> None:
-    backend, place = hook.file_backend, hook.out_dir
+    backend, folder = hook.file_backend, hook.out_dir
     try:
-        backend.put(b'mmoptim_ext', probe := backend.join_path(place, '.probe'))
+        backend.put(b'mmoptim_ext', probe := backend.join_path(folder, '.probe'))
     except Exception as error:  # each store has errors of its own
-        raise ConfigError(f'Cannot write in {place}: {error}. Choose another out_dir.') from None
+        raise ConfigError(f'Cannot write in {folder}: {error}. Choose another out_dir.') from None
     remove(backend, probe)
 
 

@@ -40,15 +40,15 @@ def has_optimizer(checkpoint: Mapping[str, Any]) -> bool:
 
 
 def _holders(checkpoint: Mapping[str, Any]) -> list[dict]:
-    """Return the places where a checkpoint may keep a run's record.
+    """Return the dicts in which a checkpoint may keep a run's record.
 
-    It lies in the optimizer's state (the first one's, if there are several), or else in the message
+    It is in the optimizer's state (the first one's, if there are several), or else in the message
     hub's. A script that strips a checkpoint for publishing then takes it out too.
     """
     optimizer = checkpoint.get('optimizer') or checkpoint.get('optim_wrapper') or {}
     first = next(iter(optimizer.values()), None) if isinstance(optimizer, dict) else None
-    places = optimizer, first, checkpoint.get('message_hub')
-    return [place for place in places if isinstance(place, dict) and place]
+    holders = optimizer, first, checkpoint.get('message_hub')
+    return [holder for holder in holders if isinstance(holder, dict) and holder]
 
 
 def write_run(checkpoint: dict[str, Any], record: dict[str, Any], several: bool) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from mmengine.config import Config
 
 from ..checkpoints.files import size_of
 from ..checks import ConfigError
-from .runners import type_name
+from .runners import open_runner, resume_arguments, type_name
 
 #: The arguments by which MMEngine's hooks, metrics and visualizers are told where to write.
 _OUTPUT_KEYS = 'out_dir', 'output_dir', 'save_dir', 'outfile_prefix'
@@ -29,6 +30,13 @@ def isolate(cfg: Config, work_dir: Path, rank: int = 0) -> None:
     randomness = cfg.get('randomness') or {}
     cfg.randomness = {**randomness, 'seed': randomness.get('seed') or 0}
     cfg.update(work_dir=str(work_dir), log_level='WARNING', resume=False)
+
+
+def open_trial(cfg: Config, trust: bool, save_on_signal: bool) -> AbstractContextManager[Any]:
+    """Build a runner that neither resumes nor saves by itself, whatever its hook's config says."""
+    off = dict(save_every_minutes=None, auto_resume=False, branch_from=None)
+    resuming = resume_arguments(cfg, trust=trust) | off | dict(save_on_signal=save_on_signal)
+    return open_runner(cfg, resuming)
 
 
 def _redirect(part: Any, work_dir: Path, copies: Path, is_hook: bool = False) -> None:

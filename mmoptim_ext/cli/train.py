@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from ..checkpoints.claim import claim
+from ..checkpoints.files import claim
 from ..checks import ConfigError
 from ..run.start import saved_seed
 from .runners import (
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
             '--branch-from and --resume PATH each name a file to start from. Give one.'
         )
     _apply_resume(cfg, args.resume, resuming)
-    with claim(cfg.work_dir, probe=True):  # already here, as a Runner writes into the work dir
+    with claim(cfg.work_dir, probe=True):  # before the Runner dumps its config there
         pass
     randomness = cfg.get('randomness') or {}
     if randomness.get('seed') is None and cfg.launcher == 'none':  # ranks cannot agree yet

@@ -1,4 +1,4 @@
-"""A checkpoint knows the best and the last file by their paths in the run that wrote it."""
+"""Updates the saved paths of the best and the last checkpoint, after a move or a branch."""
 
 import functools
 import os
@@ -32,29 +32,29 @@ class BestFiles(RunPart):
             hook.last_ckpt = last if ranks.from_main(hook.file_backend.exists(last)) else None
         # With several metrics, the hook keeps the paths in a dict and the hub's keys get a suffix.
         several = getattr(hook, 'best_ckpt_path_dict', {})
-        places = [(several, key, f'_{key}') for key in several]
-        for paths, key, suffix in places or [(vars(hook), 'best_ckpt_path', '')]:
-            if not (theirs := paths.get(key)):
+        slots = [(several, key, f'_{key}') for key in several]
+        for paths, key, suffix in slots or [(vars(hook), 'best_ckpt_path', '')]:
+            if not (saved := paths.get(key)):
                 continue
-            paths[key] = own = join(hook.out_dir, os.path.basename(theirs))
+            paths[key] = own = join(hook.out_dir, os.path.basename(saved))
             hub.update_info(f'best_ckpt{suffix}', own)
             can_copy = is_main_process() and is_local(hook)
-            if ranks.from_main(can_copy and not self._fetch(theirs, own)):
+            if ranks.from_main(can_copy and not self._fetch(saved, own)):
                 hub.pop_info(f'best_score{suffix}')
                 self.run.report.facts.append(
-                    f'the best checkpoint so far, {theirs}, is gone, so this run keeps its own '
+                    f'the best checkpoint so far, {saved}, is gone, so this run keeps its own '
                     'best from now on'
                 )
 
-    def _fetch(self, theirs: str, own: str) -> bool:
-        """The parent's folder may have been moved, or hold another run's file by that name."""
-        work_dir, name = self.run.part(WorkDir), os.path.basename(theirs)
+    def _fetch(self, saved: str, own: str) -> bool:
+        """Copy the parent's best file. It may have moved, or another run may use its name."""
+        work_dir, name = self.run.part(WorkDir), os.path.basename(saved)
         if os.path.exists(own):
             return True
-        start = Header.read(Path(work_dir.resumes)) if work_dir.resumes else None
+        start = Header.read(Path(work_dir.resume_target)) if work_dir.resume_target else None
         beside = [folder / name for folder in start.path.parents[:2]] if start else []
-        for best in filter(None, map(Header.read, filter(Path.is_file, [*beside, Path(theirs)]))):
-            if start is None or start.follows(best, True):
+        for best in filter(None, map(Header.read, filter(Path.is_file, [*beside, Path(saved)]))):
+            if start is None or start.follows(best, same_folder=True):
                 with open(best.path, 'rb') as source:
                     write_atomically(Path(own), functools.partial(shutil.copyfileobj, source))
                 work_dir.add(own, best.stamp)

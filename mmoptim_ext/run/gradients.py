@@ -127,7 +127,7 @@ class Gradients(RunPart):
             return
         for name, controller in controllers(self.runner).items():
             window, can_restore = self.saved.get(name, {}), can_save_gradients(controller)
-            if window and can_restore and not resume.is_refitted:
+            if window and can_restore and not resume.is_renumbered:
                 set_inner_count(controller.wrapper, window['count'])
             if 'gradients' in window and can_restore:
                 if window.get('is_mean') or _pieces(controller):

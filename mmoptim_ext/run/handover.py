@@ -1,4 +1,4 @@
-"""Tells the controllers what only a Runner knows: its schedulers, its lengths, `auto_scale_lr`."""
+"""Gives the controllers what only a Runner knows: its schedulers, its lengths, `auto_scale_lr`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -78,7 +78,7 @@ class Handover(RunPart):
             if isinstance(values, GroupValues):
                 if values.names and scaling.get('enable'):
                     values.scale_lr(batch * count / (first * scaling['base_batch_size']))
-            elif has_groups and not self._loaded_too_early:  # saved values would pass for config
+            elif has_groups and not self._loaded_too_early:  # its values are the saved ones
                 controller.add(GroupValues())
         for name, wrapper, schedulers in _schedules(runner):
             if name not in self._configured and not self._loaded_too_early:
@@ -117,12 +117,12 @@ class Handover(RunPart):
         self._scale_by_accumulation(runner)
         self.register_schedulers(runner)
         if has_epochs(runner):
-            change = _refit_epoch(runner, checkpoint, resume)
+            change = _renumber_by_epoch(runner, checkpoint, resume)
         else:
-            change = _refit_update(runner, checkpoint, state.get('update'))
-        resume.iteration, resume.is_refitted = checkpoint['meta']['iter'], bool(change)
+            change = _renumber_by_update(runner, checkpoint, state.get('update'))
         if change:
-            resume.report.inexact(f'{change}, so the run resumes at iteration {resume.iteration}')
+            resume.is_renumbered, iteration = True, checkpoint['meta']['iter']
+            resume.report.inexact(f'{change}, so the run resumes at iteration {iteration}')
         states = dict(_by_wrapper(runner, checkpoint.get('param_schedulers')))
         for name, wrapper, schedulers in _schedules(runner):
             saved = states.get(name) or []
@@ -191,7 +191,7 @@ def _saved_length(checkpoint: dict) -> int:
     return info.get('max_iters', 0) // (info.get('max_epochs') or 1)
 
 
-def _refit_epoch(runner: Runner, checkpoint: dict, resume: Resume) -> str | None:
+def _renumber_by_epoch(runner: Runner, checkpoint: dict, resume: Resume) -> str | None:
     """Where an epoch now has more or fewer iterations, find the one at the same position."""
     meta, loader, before = checkpoint['meta'], runner.train_dataloader, _saved_length(checkpoint)
     if before in (0, now := len(loader)):
@@ -204,7 +204,9 @@ def _refit_epoch(runner: Runner, checkpoint: dict, resume: Resume) -> str | None
     return f'an epoch had {before} iterations and now has {now}'
 
 
-def _refit_update(runner: Runner, checkpoint: dict, update: tuple[int, int] | None) -> str | None:
+def _renumber_by_update(
+    runner: Runner, checkpoint: dict, update: tuple[int, int] | None
+) -> str | None:
     """Where batch size was traded for gradient accumulation, keep the number of updates made."""
     meta, (count, batch) = checkpoint['meta'], _update_size(runner)
     old_count, old_batch = update or (count, batch)

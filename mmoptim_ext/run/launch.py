@@ -20,6 +20,8 @@ from ..compat import runners
 from ..compat.data import StockBatches, building_batches_with
 from ..ema.checkpoint import live_weights
 from ..ema.stock import ema_hooks
+from ..optimizers.zero import ZeroShardedOptimizer
+from ..update.wrappers import named_wrappers
 from .data.iterations import EndlessBatches
 from .data.workers import shielding_workers
 from .devices import restore_devices
@@ -34,12 +36,17 @@ def is_training(runner: Runner) -> bool:
     return runners.has_train_loop(runner) and isinstance(runner.optim_wrapper, BaseOptimWrapper)
 
 
+def _has_zero(runner: Runner | None) -> bool:
+    wrappers = named_wrappers(runner.optim_wrapper) if runner and is_training(runner) else {}
+    return any(isinstance(w.optimizer, ZeroShardedOptimizer) for w in wrappers.values())
+
+
 def folder_of(runner: Runner) -> Folder:
     return Folder(runner.work_dir, [(h.out_dir, h.filename_tmpl) for h in checkpoint_hooks(runner)])
 
 
 class Launch:
-    """Gets one runner to the start of its training loop. patches.py sends the runner here.
+    """Takes one runner to the start of its training loop. patches.py routes its methods here.
 
     Args:
         hook: The SafeResumeHook, for its arguments.
@@ -151,11 +158,11 @@ class Launch:
         map_location: Any = None,
         logger: Any = 'current',
     ) -> Any:
-        # A Runner would put the state of all ranks on each device. Sharding copies out one's share.
-        is_zero = runner is not None and 'ZeroSharded' in str(runner.cfg.get('optim_wrapper'))
         self.last_path = str(filename)
-        map_location = 'cpu' if is_zero or self._is_resuming else map_location
-        mmap = runners.is_sharding(runner) or (is_zero and not is_main_process())
+        if self._is_resuming:  # a Runner would put the state of all ranks on each device
+            map_location = 'cpu'
+        # A rank that needs only its own shard maps the file, and copies that shard out.
+        mmap = runners.is_sharding(runner) or (not is_main_process() and _has_zero(runner))
         return read_checkpoint(filename, map_location, logger, trust=self.hook.trust, mmap=mmap)
 
     def read(self, runner: Runner, checkpoint: dict) -> None:
@@ -171,7 +178,7 @@ class Launch:
         self._refuse_bare_weights(runner, checkpoint)
         record['mid_epoch'] = is_mid_epoch(checkpoint, record)
         path = self.last_path if self.start.path is None else self.start.path
-        resume = Resume(path, meta['iter'], record, _saved_lr(checkpoint), meta.get('seed'))
+        resume = Resume(path, record, _saved_lr(checkpoint), meta.get('seed'))
         self.resume, report = resume, resume.report
         report.listen()
         if isinstance(meta.get('cfg'), str) and runner.cfg:
@@ -207,10 +214,10 @@ class Launch:
             has_progress = self.start.is_newest or not done
         if not has_progress:
             raise ConfigError(
-                'resume=True resumes from load_from, and that file has weights but no progress. '
-                'To start from it, remove resume=True. With --resume in our commands, or with '
-                "SafeResumeHook(auto_resume=True), the run's own latest checkpoint then takes "
-                'over once there is one.'
+                f'Cannot resume {self.last_path}: that file has weights but no progress. To start '
+                'from its weights, set load_from to it, without resume=True or --resume PATH. '
+                'With plain --resume, or with SafeResumeHook(auto_resume=True), later starts then '
+                "resume the run's own latest checkpoint."
             )
 
     def finish(self, runner: Runner) -> Resume | None:
@@ -218,8 +225,10 @@ class Launch:
         if self._has_started and self.resume is None:  # `train` again, from the state in memory
             self.start = agree(Request(resume=True), folder_of(runner))
         resume, self.resume, self._has_started = self.resume, None, True
-        if resume is None and runner.iter:  # MMEngine's DeepSpeedStrategy tells no hook of it
-            resume = Resume(self.start.path, runner.iter)
+        if (
+            resume is None and runner.iter
+        ):  # MMEngine's DeepSpeedStrategy calls no hook when it resumes
+            resume = Resume(self.start.path)
         if resume is not None:
             self.start.path = resume.path
         return resume

@@ -1,4 +1,4 @@
-"""Takes note of signals, and answers them even while the training thread is stuck."""
+"""Records signals, and acknowledges them even while the training thread is stuck."""
 
 import contextlib
 import os
@@ -18,20 +18,20 @@ _listening: list['Listener'] = []
 
 
 class Listener:
-    """Attributes: `received` says when each signal came, until its user deletes the entry."""
+    """`received` has the time of each signal, until `Signals` has served it."""
 
     def __init__(self) -> None:
         self.received: dict[int, float] = {}
-        self._own_handlers: dict[int, Any] = {}  # the script's
-        self._own_wakeup = -1
+        self._script_handlers: dict[int, Any] = {}
+        self._script_wakeup = -1
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         # Python runs a handler only between two lines of the main thread, but writes here at once.
         reader, writer = socket.socketpair()
         writer.setblocking(False)
-        self._own_wakeup = signal.set_wakeup_fd(writer.fileno())
-        self._own_handlers = {number: signal.signal(number, self._note) for number in SIGNALS}
+        self._script_wakeup = signal.set_wakeup_fd(writer.fileno())
+        self._script_handlers = {number: signal.signal(number, self._note) for number in SIGNALS}
         threading.Thread(target=self._answer, args=[reader], daemon=True).start()
         _listening.append(self)
         try:
@@ -44,13 +44,13 @@ class Listener:
     def stop(self) -> None:
         if self in _listening:
             _listening.remove(self)
-            signal.set_wakeup_fd(self._own_wakeup)
-            for number, handler in self._own_handlers.items():
+            signal.set_wakeup_fd(self._script_wakeup)
+            for number, handler in self._script_handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def pass_on(self, number: int) -> None:
         """Call the handler that the script had set for this signal."""
-        handler = self._own_handlers[number]
+        handler = self._script_handlers[number]
         if callable(handler) and handler is not signal.default_int_handler:
             handler(number, None)
 

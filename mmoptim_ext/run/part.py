@@ -1,4 +1,4 @@
-"""What a part of a run is."""
+"""The base class of the parts of a run."""
 
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ class RunPart:
         """The run begins. Put on `stack` all that must be undone when it ends or fails."""
 
     def prepare_save(self) -> None:
-        """All ranks are about to save, so they may talk. One rank's own save leaves this out."""
+        """All ranks are about to save, so they may communicate. Not called if one rank saves."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state, as plain data. It must not wait for other ranks."""

@@ -93,7 +93,7 @@ class HookState(RunPart):
                 declared.require_plain_state(owner)
             return
         report = self.run.report
-        # On another number of ranks, rank 0's state is nearer the truth than a fresh one.
+        # On another number of ranks, rank 0's state is a better guess than a fresh one.
         states = self.saved or self.run.resume.of_rank_0(self.name)
         for key, hook in self.hooks().items():
             saved, kind = states.get(key, {}), type(hook).__name__
@@ -111,7 +111,7 @@ class HookState(RunPart):
 class RepeatedEpochStart(RunPart):
     """After a resume in mid-epoch, hooks see `before_train_epoch` again. That must not count twice.
 
-    The groups' values, such as an lr that a hook cuts, and the declared state are put back.
+    The groups' values, such as an lr that a hook cuts, and the declared state are restored.
     """
 
     def before_train(self) -> None:

@@ -1,4 +1,4 @@
-"""How ranks agree. They talk over a gloo group of their own, which needs no training device."""
+"""Collectives over a gloo group of our own, which needs no training device."""
 
 import contextlib
 import weakref

@@ -2,6 +2,7 @@
 
 import ast
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -19,11 +20,11 @@ _MOST_CHANGES = 30
 
 @dataclass(eq=False)
 class Report:
-    """Collects lines from when the checkpoint is read until training goes on.
+    """Collects lines from when the checkpoint is read until the first iteration.
 
     Attributes:
-        facts: Where the run goes on, and with which settings.
-        restored: What was put back, beside the weights.
+        facts: Where the run resumes, and with which settings.
+        restored: What was restored, besides the weights.
         problems: Why the run will differ from one that was never stopped.
         false_warnings: The first words of MMEngine's warnings that do not hold under our hook.
     """
@@ -74,13 +75,19 @@ def config_changes(before: str, now: str) -> list[str]:
     except SyntaxError:  # it holds an object that has no Python spelling
         return [] if before == now else ['the config has changed']
     changes = [
-        f'config: {key} {old.get(key, "unset")} -> {new.get(key, "unset")}'
+        f'config: {key} {_change(old.get(key, "unset"), new.get(key, "unset"))}'
         for key in sorted(old.keys() | new.keys())
         if old.get(key) != new.get(key) and not (key in _HOW_STARTED or key.endswith(_HOOK_FLAGS))
     ]
     if len(changes) > _MOST_CHANGES:
         changes[_MOST_CHANGES:] = [f'config: {len(changes) - _MOST_CHANGES} more changes']
     return changes
+
+
+def _change(old: str, new: str) -> str:
+    """Of long values, show the part where they begin to differ."""
+    skip = max(0, len(os.path.commonprefix([old, new])) - 100)  # noqa: RUF071  (not paths)
+    return ' -> '.join(('...' if skip else '') + text[skip : skip + 200] for text in (old, new))
 
 
 def settings_in(text: str) -> Iterator[tuple[str, str]]:
@@ -98,4 +105,4 @@ def _leaves(key: str, node: ast.expr) -> Iterator[tuple[str, str]]:
         for index, item in enumerate(node.elts):
             yield from _leaves(f'{key}.{index}', item)
     else:
-        yield key, ast.unparse(node)[:200]
+        yield key, ast.unparse(node)

@@ -1,4 +1,4 @@
-"""Writes the report of a resume, once all other parts have had their say."""
+"""Writes the report of a resume, after all other parts have added their lines."""
 
 from mmengine.runner import Runner
 

@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 
 from mmengine.dist import get_dist_info
 from mmengine.optim import OptimWrapperDict
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
 from ..checkpoints.version import has_optimizer, new_record, write_run
 from ..compat.runners import replaced
 from ..update.wrappers import has_epochs
 from . import ranks
 from .part import RunPart
-from .progress import Progress
 from .report import Report
 
 _Part = TypeVar('_Part', bound=RunPart)
@@ -26,23 +25,21 @@ class Resume:
     """What has been read from a checkpoint.
 
     Attributes:
-        iteration: Where the run goes on, which a new batch size may have changed.
         record: What the saved run had added to the checkpoint, in the present format.
         lr: The highest lr of the saved optimizers.
         seed: The saved run's.
         changes: How the config differs from the saved run's.
-        is_refitted: The iteration has been worked out anew.
+        is_renumbered: Another batch size has changed the count of iterations done.
         has_other_seed: The config has a seed, and it is not the saved run's.
         has_stale_loader: The config has none, and the loader was built before the seed was known.
     """
 
     path: str | None = None
-    iteration: int | None = None
     record: dict[str, Any] = field(default_factory=lambda: dict(parts={}, mid_epoch=False))
     lr: float | None = None
     seed: int | None = None
     changes: list[str] = field(default_factory=list)
-    is_refitted: bool = False
+    is_renumbered: bool = False
     has_other_seed: bool = False
     has_stale_loader: bool = False
     report: Report = field(default_factory=Report)
@@ -55,6 +52,41 @@ class Resume:
         """Return what the part of this name saved on rank 0."""
         states = self.record.get('ranks') or [{}]
         return states[0].get(name, {})
+
+
+@dataclass
+class Progress:
+    """Counts what is done. A loop's own counts lag behind while its hooks run.
+
+    Attributes:
+        iteration: Iterations done.
+        epoch: Epochs done.
+        is_mid_epoch: An epoch has begun. The iteration loop's one epoch lasts the whole run.
+        is_validated: A validation has followed the last iteration.
+        metrics: The results of the last validation.
+        events: The hook events that are under way, outermost first. A hook may itself validate.
+    """
+
+    iteration: int
+    epoch: int
+    is_mid_epoch: bool = False
+    is_validated: bool = False
+    metrics: dict[str, Any] = field(default_factory=dict)
+    events: list[str] = field(default_factory=list)
+
+    def enter(self, event: str, runner: Runner, has_epochs: bool, arguments: dict) -> None:
+        """Call this before the hooks of an event, so that a save by one of them counts it."""
+        if event == 'before_train_epoch':
+            self.is_mid_epoch = True
+        elif event == 'after_train_iter':
+            self.iteration, self.is_validated = runner.iter + 1, False
+        elif event == 'after_train_epoch' and has_epochs:
+            self.epoch, self.is_mid_epoch = runner.epoch + 1, False
+            self.is_validated = False
+        elif event == 'after_val_epoch':
+            self.metrics = arguments.get('metrics') or {}
+            self.is_validated |= not self.events  # a hook's own validation is not the loop's
+        self.events.append(event)
 
 
 class Run:
@@ -87,7 +119,7 @@ class Run:
 
     @property
     def report(self) -> Report:
-        """Lines that are added when the run does not resume go nowhere."""
+        """If the run does not resume, added lines are discarded."""
         return self.resume.report if self.resume else Report()
 
     @contextlib.contextmanager
@@ -108,7 +140,7 @@ class Run:
         try:
             call_hooks(event, **arguments)
         finally:
-            self.progress.leave()
+            self.progress.events.pop()
         if event == 'before_save_checkpoint':
             self._add_record(arguments['checkpoint'])
             return
@@ -129,7 +161,7 @@ class Run:
 
     @contextlib.contextmanager
     def gathering(self) -> Iterator[None]:
-        """Bring each rank's state to rank 0 for the save in this block. Every rank must enter."""
+        """Gather each rank's state on rank 0 for the save in this block. Every rank must enter."""
         for part in self.parts:
             part.prepare_save()
         self._gathered = ranks.to_main(self._state())
@@ -140,7 +172,8 @@ class Run:
 
     def _add_record(self, checkpoint: dict[str, Any]) -> None:
         progress, loop = self.progress, self.runner.train_loop
-        if _counts_as_stock(loop):  # MMEngine's count is off by one for most saves by users' hooks
+        # MMEngine's count is off by one for most saves by users' hooks.
+        if isinstance(loop, EpochBasedTrainLoop | IterBasedTrainLoop):
             checkpoint['meta']['iter'] = progress.iteration
             if self.has_epochs:
                 checkpoint['meta']['epoch'] = progress.epoch
@@ -155,7 +188,3 @@ class Run:
             part.before_save(checkpoint, record)
         if has_optimizer(checkpoint) or 'identity' in record:
             write_run(checkpoint, record, isinstance(self.runner.optim_wrapper, OptimWrapperDict))
-
-
-def _counts_as_stock(loop: BaseLoop) -> bool:
-    return isinstance(loop, EpochBasedTrainLoop | IterBasedTrainLoop)

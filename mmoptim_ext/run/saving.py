@@ -47,11 +47,11 @@ def _nonfinite(runner: Runner) -> int:
 
 
 class _DeferredRemoval:
-    """CheckpointHook's file back end, which would otherwise delete before it writes."""
+    """Wraps CheckpointHook's file back end, since the hook deletes before it writes."""
 
-    def __init__(self, backend: Any, defer: Callable[[str], None]) -> None:
+    def __init__(self, backend: Any, defer: Callable[[Any, str], None]) -> None:
         self.backend = backend
-        self.remove = self.rmtree = defer
+        self.remove = self.rmtree = functools.partial(defer, backend)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)['backend'], name)
@@ -71,8 +71,8 @@ class Saving(RunPart):
         self.work_dir = self.run.part(WorkDir)
         self.latest, self.latest_time = resume.path if resume else None, time.monotonic()
         self._latest_iteration = runner.iter if resume else None
-        self._removals: list[tuple[int, str]] = []  # with the index of the hook that asked
-        self._backends = [LocalBackend()]  # the hooks get theirs in `before_train`
+        self._removals: list[tuple[Any, str]] = []  # each path with its back end
+        self._extra_backend = LocalBackend()  # the hooks get theirs in `before_train`
         # A few tensors may hold inf on purpose. If most do, the run has loaded ruined weights.
         finite = [math.isfinite(norm) for norm in magnitudes(runner)]
         self._nonfinite_at_start = _nonfinite(runner) if 2 * sum(finite) >= len(finite) else 0
@@ -87,22 +87,23 @@ class Saving(RunPart):
 
     def before_train(self) -> None:
         if self.run.resume and self.latest == self.run.resume.path:
-            self.latest = self.work_dir.resumes  # it may have been moved
-        self._backends[: len(self.hooks)] = [hook.file_backend for hook in self.hooks]
-        for index, hook in enumerate(self.hooks):
-            backend = _DeferredRemoval(hook.file_backend, functools.partial(self._defer, index))
+            self.latest = self.work_dir.resume_target  # it may have been moved
+        if self.hooks:
+            self._extra_backend = self.hooks[0].file_backend
+        for hook in self.hooks:
+            backend = _DeferredRemoval(hook.file_backend, self._defer)
             self.stack.enter_context(replaced(hook, 'file_backend', backend))
             if is_main_process():
                 for partial in Path(hook.out_dir, hook.filename_tmpl).parent.glob('.*.partial'):
                     partial.unlink(missing_ok=True)
 
-    def _defer(self, index: int, path: str) -> None:
+    def _defer(self, backend: Any, path: str) -> None:
         if is_main_process() and self.work_dir.owns(path):
-            self._removals.append((index, path))
+            self._removals.append((backend, path))
 
     @contextlib.contextmanager
     def _prepared(self, with_optimizer: bool = True) -> Iterator[None]:
-        """Bring to rank 0 all that it needs for the saves in this block. Every rank must enter."""
+        """Gather on rank 0 all that it needs for saves in this block. Every rank must enter."""
         with contextlib.ExitStack() as stack:
             if not self._is_prepared:
                 if with_optimizer:
@@ -167,7 +168,7 @@ class Saving(RunPart):
         self.work_dir.stamp(record, deleted=[path for _, path in self._removals])
 
     def _write(self, checkpoint: dict, filename: str, **options: Any) -> None:
-        """Take the place of MMEngine's function, which builds the whole file in memory first."""
+        """Replace MMEngine's function, which builds the whole file in memory first."""
         if '://' in filename or not all(map(stores.is_local, self.hooks)):
             save_checkpoint(checkpoint, filename, **options)  # an object store's put is atomic
         else:
@@ -179,18 +180,18 @@ class Saving(RunPart):
         if with_optimizer:
             self.latest, self.latest_time = path, time.monotonic()
             self._latest_iteration = self.run.progress.iteration
-            extras = (name for name in work_dir.past if fits(Path(name).name, EXTRA_TEMPLATE))
-            self._removals += [(0, work_dir.folder.path(name)) for name in extras]
+            extras = (name for name in work_dir.own if fits(Path(name).name, EXTRA_TEMPLATE))
+            self._removals += [(self._extra_backend, work_dir.folder.path(name)) for name in extras]
 
     def _remove_all_but(self, new: str) -> None:
         removals, self._removals, name_of = self._removals, [], self.work_dir.folder.name
-        for index, old in removals:
+        for backend, old in removals:
             if name_of(old) != name_of(new):
-                stores.remove(self._backends[index], old)
-                self.work_dir.past.pop(name_of(old), None)
+                stores.remove(backend, old)
+                self.work_dir.own.pop(name_of(old), None)
 
     def save_extra(self) -> None:
-        """Save beside the user's checkpoints, and displace none of them. All ranks call this."""
+        """Save a `resume_iter` file, which `max_keep_ckpts` ignores. All ranks must call this."""
         runner, hook = self.runner, next(iter(self.hooks), None)
         if ranks.greatest(self._latest_iteration != self.run.progress.iteration):
             with self._prepared(), replaced(self, '_is_on_all_ranks', True):

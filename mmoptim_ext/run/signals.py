@@ -21,7 +21,7 @@ _Vote = Callable[[], list[int]]
 
 
 class Signals(RunPart):
-    """A handler only takes note. The ranks act together at the end of an iteration.
+    """A handler only records the signal. The ranks act together at the end of an iteration.
 
     They vote while the batch is computed, so nobody waits for the vote. On several ranks, a signal
     therefore takes effect one iteration later.
@@ -80,10 +80,11 @@ class Signals(RunPart):
             warn(
                 f'Stopped by {name} after iteration {iteration}. {saved}. To resume, {self.advice}.'
             )
-            if (work_dir := self.saving.work_dir).is_slip:
+            if (work_dir := self.saving.work_dir).may_be_accident:
                 warn(
-                    f'That command would resume {work_dir.resumes}, since this start had the same '
-                    f'config and no regular checkpoint. For this one, use `--resume {latest}` once.'
+                    f'That command would resume {work_dir.resume_target}, from an earlier run with '
+                    'the same config, since this run has no regular checkpoint yet. To resume '
+                    f'this run, use `--resume {latest}` once.'
                 )
         else:
             log(f'{saved}. Training continues.')
@@ -107,14 +108,14 @@ class Signals(RunPart):
             self._val_vote = self._start_vote()
 
     def after_val_iter(self) -> None:
-        """Break off a validation, which may take longer than the cluster waits."""
+        """Interrupt a validation, which may take longer than the cluster waits."""
         vote, self._val_vote = self._val_vote, None
         if not vote or not (stop := vote()[0]):
             return
         averages = [hook for hook in self.runner.hooks if isinstance(hook, EMAHook)]
         for hook in averages:
             hook.after_val_epoch(self.runner)
-        # Another hook may have put other weights in as well. Then the validation must finish.
+        # Another hook may have swapped weights too. Then the validation must finish.
         if not ranks.greatest(repr(magnitudes(self.runner)) != repr(self._weights)):
             self._act(stop, True, False)
         self._shared_batches = 0

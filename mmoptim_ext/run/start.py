@@ -34,14 +34,14 @@ class Request:
 
 @dataclass
 class Start:
-    """The decision.
+    """Where a run starts.
 
     Attributes:
         path: The checkpoint to resume, or None to start from the beginning.
         weights: Where the run gets its first weights, or first got them.
         is_newest: `path` was found in the work dir, and not named by the user.
         seed: The saved run's.
-        has_data_position: The checkpoint says where the data stand.
+        has_data_position: The checkpoint has the position in the data.
         keys: Those of its `state_dict`.
     """
 
@@ -54,7 +54,7 @@ class Start:
 
 
 def _choose(request: Request, folder: Folder, tell: Callable[[str], None] = warn) -> Start:
-    """Decide alone. `agree` makes that the decision of all ranks."""
+    """Choose on one rank. `agree` sends the choice to the others."""
     weights = None if request.resume and not request.is_repeatable else request.load_from
     if weights and os.path.exists(weights):
         weights = os.path.abspath(weights)
@@ -109,7 +109,7 @@ def how_to_resume(request: Request, is_our_command: bool, option: str | None) ->
     """Return the step that resumes a stopped run in the script that is running.
 
     Other scripts differ in what their flags do to `resume` and `load_from`, so they get the hook's
-    own argument. `option` is the hook's place in the config, such as 'custom_hooks.0'.
+    own argument. `option` is the hook's key in the config, such as 'custom_hooks.0'.
     """
     if request.is_repeatable:
         return 'run the same command'

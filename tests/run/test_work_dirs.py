@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -86,19 +87,40 @@ def test_a_rollback_and_taking_it_back(tmp_path):
 @pytest.mark.parametrize(
     ('change', 'stop', 'first'),
     [
-        ({}, 2, 10),  # a slip
+        ({}, 2, 10),  # a forgotten --resume
         ({}, 5, 5),
         (OTHER_LR, 2, 2),
         (dict(randomness=dict(seed=1)), 2, 2),
     ],
 )
-def test_resume_continues_the_latest_start_unless_it_was_a_slip(tmp_path, change, stop, first):
+def test_resume_continues_the_latest_start_unless_it_was_an_accident(tmp_path, change, stop, first):
     leg(tmp_path, stop_after(10), **LONG)
     before = contents(tmp_path)
     restart = leg(tmp_path, stop_after(stop), **LONG | change)
     assert ('That command would resume' in restart.log) == (first == 10)
     assert leg(tmp_path, Kills(first + 1), resume=True, **LONG | change).first == first
     assert contents(tmp_path if first == 10 else tmp_path / 'earlier/1') == before
+
+
+def test_an_edit_at_the_end_of_a_long_value_is_a_change(tmp_path):
+    def settings(last):
+        keys = {f'backbone.stages.{n}': dict(lr_mult=1) for n in range(20)}
+        keys['head.weight'] = dict(lr_mult=last)
+        return LONG | dict(
+            optim_wrapper=OTHER_LR['optim_wrapper'] | dict(paramwise_cfg=dict(custom_keys=keys))
+        )
+
+    leg(tmp_path, stop_after(10), **settings(1))
+    leg(tmp_path, stop_after(2), **settings(2))
+    run = leg(tmp_path, resume=True, **settings(3))
+    assert run.first == 2
+    assert re.search(r'custom_keys \.\.\..*lr_mult=2.* -> .*lr_mult=3', run.log)
+
+
+def test_a_second_forgotten_resume_still_says_how_to_go_back(tmp_path):
+    for stop in (10, 2, 2):
+        log = leg(tmp_path, stop_after(stop), **LONG).log
+    assert f'To go back: --resume {tmp_path}/earlier/1/resume_iter_10.pth (or plain' in log
 
 
 def test_a_command_that_would_train_nothing_is_refused(tmp_path):
@@ -340,7 +362,7 @@ def test_a_remote_store_keeps_one_timed_file_and_is_never_overwritten(tmp_path, 
 def restart_and_go_back(folder):
     settings = BEST | DDP | saving(4, save_best='toy/loss', max_keep_ckpts=2)
     leg(folder, Kills(13), **settings)
-    leg(folder, Sends(0), **settings)  # a slip
+    leg(folder, Sends(0), **settings)  # a forgotten --resume
     firsts = [leg(folder, Kills(13), resume=True, **settings).first]
     leg(folder, Kills(9), **settings | OTHER_LR)
     firsts.append(leg(folder, Kills(9), resume=True, **settings | OTHER_LR).first)

@@ -20,7 +20,7 @@ from ...checks import ConfigError, count, printable
 from .. import runners
 from ..imports import allowing_namesakes
 from ..output import reserving_stdout
-from ..scratch import isolate
+from ..scratch import isolate, open_trial
 from .record import Finished, Record, RecordingHook
 from .verdict import differences, verdict
 
@@ -51,12 +51,10 @@ def _train(
         cfg = runners.runner_config(args)
         isolate(cfg, work_dir, rank)
         cfg.update(resume=bool(resume), load_from=resume or cfg.get('load_from'))
-        resuming = runners.resume_arguments(cfg, trust=args.trust_checkpoint)
-        resuming |= dict(save_on_signal=True, save_every_minutes=None)
-        resuming |= dict(auto_resume=False, branch_from=None)
         recorder = RecordingHook(args.iters, stop)
         endings = (Finished, SystemExit) if stop else (Finished,)
-        with runners.open_runner(cfg, resuming) as runner, contextlib.suppress(*endings):
+        trial = open_trial(cfg, args.trust_checkpoint, save_on_signal=True)
+        with trial as runner, contextlib.suppress(*endings):
             runner.register_hook(recorder)
             runner.train()
     return recorder.records
@@ -83,7 +81,7 @@ def _check(args: argparse.Namespace, folder: Path) -> tuple[int, str]:
     checkpoint = find_latest_checkpoint(str(folder / 'run'))
     if not checkpoint or len(stopped) >= len(unbroken):
         raise ConfigError(f'The run was not stopped and saved before iteration {len(unbroken)}.')
-    resumed = _train_anew(args, 'on from the checkpoint', folder / 'run', resume=checkpoint)
+    resumed = _train_anew(args, 'from the checkpoint', folder / 'run', resume=checkpoint)
     found = differences(unbroken, stopped + resumed)
     noise = [one for one in found if one.iteration <= len(stopped)]
     if found:  # Kernels may first differ after the stop, which only a second unbroken run shows.

@@ -16,7 +16,7 @@ from mmengine.dist import is_main_process
 from ...checks import ConfigError, count, number
 from .. import runners
 from ..output import reserving_stdout, writing
-from ..scratch import isolate
+from ..scratch import isolate, open_trial
 from .suggestion import Curve, suggest_lr
 from .sweep import Sweep
 
@@ -58,10 +58,7 @@ def _sweep(
     # The lr is nudged, so that no group with an absolute lr merges with one that follows the base.
     optimizer = runners.wrapper_cfgs(cfg)[name].optimizer
     built_lr = optimizer.lr = (present_lr or args.start) * (1 + 1e-9)
-    resuming = runners.resume_arguments(cfg, trust=args.trust_checkpoint)
-    resuming |= dict(save_on_signal=False, save_every_minutes=None)
-    resuming |= dict(auto_resume=False, branch_from=None)
-    runner = stack.enter_context(runners.open_runner(cfg, resuming))
+    runner = stack.enter_context(open_trial(cfg, args.trust_checkpoint, save_on_signal=False))
     lrs = np.geomspace(args.start, args.stop, args.steps).tolist()
     return Sweep(lrs, built_lr, name).run(runner)
 

@@ -107,7 +107,7 @@ class EpochData(DataPosition):
         runner, passes, loader, is_same = self.runner, self.passes, self.passes.loader, True
         batches_changed = position is not None and self._compare_loader(resume, position)
         done = min(max(runner.iter - runner.epoch * len(loader), 0), len(loader))
-        if position and not resume.is_refitted:
+        if position and not resume.is_renumbered:
             done = position.current.batches
         elif position and not has_other_batches(runner, resume, position):
             position = None  # the data set has another size, so only the share done is kept
