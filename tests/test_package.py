@@ -56,7 +56,8 @@ assert 'mmoptim_ext.examples' not in sys.modules
     assert subprocess.run([sys.executable, '-c', script], env=child_env()).returncode == 0
 
 
-def test_a_pasted_class_of_the_same_name_is_replaced_with_a_warning():
+def test_a_pasted_class_of_the_same_name_is_replaced_with_a_warning(monkeypatch):
+    monkeypatch.setattr('mmoptim_ext.registry.OURS', {})  # or later tests would see this registry
     root = Registry('pasted', scope='mmengine')
     child = Registry('pasted', parent=root, scope='project')
     child.register_module(module=type('MAROptimWrapperConstructor', (), {}))
