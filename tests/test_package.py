@@ -39,7 +39,7 @@ PAGES = [ROOT / 'README.md', ROOT / 'CHANGELOG.md', *sorted(ROOT.glob('docs/*.md
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(mmoptim_ext.__path__, 'mmoptim_ext.')
-    if not re.search('examples|__main__', module.name)
+    if not re.search('examples|__main__|triton', module.name)  # these need optional packages
 ]
 
 
