@@ -8,7 +8,7 @@ ignores the stride of a dimension of size 1.
 import torch
 
 FUSED = ('_fused_adam_', '_fused_adamw_', '_fused_adagrad_', '_fused_sgd_')
-FOREACH = ('_foreach_sub_', '_foreach_mul_', '_foreach_norm')
+FOREACH = ('_foreach_sub_', '_foreach_mul_', '_foreach_norm', '_foreach_lerp_', '_foreach_copy_')
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -21,6 +21,8 @@ def check_foreach(*arguments, **_):
     """A foreach kernel takes any layout, by a slower route."""
     lists = [argument for argument in arguments if isinstance(argument, list | tuple)]
     assert lists[0] and len({*map(len, lists)}) == 1
+    # After an empty last tensor, MultiTensorApply.cuh repeats the one before, or launches nothing.
+    assert lists[0][-1].numel() or not any(tensor.numel() for tensor in lists[0])
 
 
 def check_fused(name, lists, options):
@@ -34,7 +36,6 @@ def check_fused(name, lists, options):
     for tensors in zip(*lists):
         assert {(t.dtype, t.device) for t in tensors} == {(first.dtype, first.device)}
         assert len({(t.shape, t.stride()) for t in tensors}) == 1 and is_dense(tensors[0])
-        assert tensors[0].numel()  # MultiTensorApply.cuh of torch 2.1 then repeats the one before
     if steps is not None:  # these are read as floats in the device's memory, unchecked
         kinds = [(step.dtype, step.device, step.numel()) for step in steps]
         assert kinds == [(torch.float32, first.device, 1)] * len(lists[0])

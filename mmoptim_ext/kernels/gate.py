@@ -44,7 +44,7 @@ class Gate:
             factor = self.max_norm / (self.norm.to(grads[0].device) + 1e-6)
             for grad in (grad for grad in grads if grad.is_sparse):
                 grad.mul_(factor)
-            if dense := [grad for grad in grads if not grad.is_sparse]:
+            if dense := [grad for grad in grads if grad.numel() and not grad.is_sparse]:
                 torch._foreach_mul_(dense, factor)
 
     def for_fused(self, device: torch.device) -> dict[str, Tensor]:

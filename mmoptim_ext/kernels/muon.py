@@ -118,8 +118,8 @@ class Turn:
         """Orthogonalize each tensor of a stack as a matrix (out, everything else)."""
         # For a plain matrix, transposing before and after would change nothing.
         out = 2 if group['transposed'] and stacked.ndim > 3 else 1
-        stacked = stacked.transpose(1, out)
-        matrices = stacked.flatten(2).contiguous()
+        turned = stacked.transpose(1, out)
+        matrices = turned.flatten(2).contiguous()
         dtype, steps = choose_dtype(group, matrices, is_batch=True), group['ns_steps']
         self.dtypes[dtype] += 0 if group['ns_dtype'] else len(matrices)
         if dtype is torch.float16:
@@ -127,7 +127,9 @@ class Turn:
                 matrices = orthogonalize_half(matrices, steps)
         else:
             matrices = orthogonalize(matrices, steps, dtype, self.batch.scratch)
-        return matrices.view(stacked.shape).transpose(1, out)
+        # torch refuses to write between two views of one memory whose strides differ at all.
+        is_in_place = matrices.data_ptr() == stacked.data_ptr()
+        return stacked if is_in_place else matrices.view(turned.shape).transpose(1, out)
 
     def _pieces(self, stacked: Tensor, group: Group) -> Tensor:
         """Orthogonalize and scale each matrix in each tensor of a stack, in place."""

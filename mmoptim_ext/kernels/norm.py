@@ -37,7 +37,7 @@ class GradientNorm(Job):
         def total(values: list[Tensor]) -> Tensor:
             values = [value.to(device) for value in values]
             if len(values) < 2:
-                return values[0] if values else torch.zeros((), device=device)
+                return values[0] if values else torch.zeros((), dtype=torch.float32, device=device)
             return torch.stack(values).amax() if is_max else torch.stack(values).sum()
 
         op = 'MAX' if is_max else 'SUM'

@@ -38,7 +38,7 @@ def triton_for(device: torch.device) -> ModuleType | None:
         if Version(triton.__version__) < Version(OLDEST_TRITON):
             raise ImportError(f'it is {triton.__version__}, and {OLDEST_TRITON} is needed')
         from . import triton_ops
-    except ImportError as error:
+    except Exception as error:  # a broken installation raises all kinds
         _report(str(error))
         return None
     return triton_ops
@@ -109,7 +109,6 @@ class Job:
         has_dtypes = kind.dtype in (torch.float32, torch.bfloat16) and moments <= {torch.float32}
         if 'triton' in routes and has_dtypes and 'third' not in row and triton_for(kind.device):
             yield 'triton'
-        # torch 2.1's CUDA kernels mishandle an empty tensor at the end of a list.
         if 'fused' in routes and kind.device.type in FUSED_DEVICES and row['weight'].numel():
             yield 'fused'
 

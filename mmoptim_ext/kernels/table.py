@@ -5,7 +5,6 @@ Flat weights and gradients would need no table. But that takes over the model's 
 """
 
 import copy
-import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -103,9 +102,9 @@ class Batch:
     def pool_counts(self, states: list[dict]) -> None:
         """Make the step counts views of one tensor, so that one addition advances all."""
         counts = [states[row].get('step', 0) for row in self.rows]
-        move = functools.partial(torch.as_tensor, dtype=torch.float32)
-        device = self.kind.device
-        self.counts = torch.stack([move(c).to(device, non_blocking=True) for c in counts])
+        counts = [torch.as_tensor(count, dtype=torch.float32) for count in counts]
+        device = self.kind.device  # a copy to the host must be waited for
+        self.counts = torch.stack([c.to(device, non_blocking=device.type != 'cpu') for c in counts])
         self.steps = self.counts.unbind()
         for row, step in zip(self.rows, self.steps):
             states[row]['step'] = step
@@ -144,7 +143,8 @@ class Table:
         owners = owners or [0] * len(places)
         kinds: dict[Kind, dict] = defaultdict(lambda: defaultdict(list))
         for row, (kind, label) in enumerate(places):
-            kinds[kind][label].append(row)
+            # torch 2.1's CUDA kernels mishandle a list in which an empty tensor follows others.
+            kinds[kind][label, columns[kind.columns[0]][row].numel() == 0].append(row)
         tensors, self._present = _listed(columns)
         self.key, self._same_layouts = None, layouts.snapshot(tensors)
         self._batches = [Batch(k, [*runs.values()], columns, owners) for k, runs in kinds.items()]

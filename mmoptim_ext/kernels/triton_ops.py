@@ -12,7 +12,7 @@ from torch.optim import SGD, AdamW
 
 from . import triton_kernels as kernels
 from .gate import LARGEST, OPEN, Gate
-from .layouts import upload
+from .layouts import alike, upload
 from .table import Batch, Group
 from .torch_ops import Apply
 
@@ -104,7 +104,9 @@ class _DeviceTable:
         numbers = self.norm, self.max_norm, self.limit, float(scale)
         blocks = self.starts[last] - self.starts[first]
         arguments = *where, *memory, *numbers, stage
-        self._launch(kernels.walk, blocks, *arguments, **self.options, num_warps=8)
+        # With no fused multiply-adds, the aligned and the unaligned branch must round alike.
+        options = self.options | dict(num_warps=8, enable_fp_fusion=False)
+        self._launch(kernels.walk, blocks, *arguments, **options)
 
     def count(self, counts: Tensor | None) -> None:
         arguments = self.table, self.tensors, counts, self.rates, self.stats, self.norm, self.limit
@@ -182,7 +184,7 @@ def muon(batch: Batch, groups: list[Group], gate: Gate, turn: Any) -> None:
         packed = torch.empty_strided(shape, strides, dtype=dtype, device=like.device)
         table.walk('muon pack', rows, packed)
         directions, scale = turn(rows, packed)
-        if directions.stride() != strides or directions.dtype is not dtype:
+        if directions.dtype is not dtype or not alike([directions, packed]):
             directions = packed.copy_(directions)
         table.walk('muon apply', rows, directions, scale)
         del packed, directions  # before the next chunk takes its memory

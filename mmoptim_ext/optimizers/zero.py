@@ -22,7 +22,7 @@ from ..registry import register
 from ..update.clipping import leaves_gradients_alone
 from ..update.closure import run_closure
 from ..update.controller import Controller
-from ..update.kernel import speed_up, stepper_of
+from ..update.kernel import offer_step, stepper_of
 from ..update.modes import Modes, has_modes
 from .arguments import OptimizerSpec
 from .gathering import gather_on_first
@@ -77,7 +77,8 @@ class ZeroShardedOptimizer(torch.optim.Optimizer):
                 "turn that part off: clip_grad can take the place of an optimizer's own clipping."
             )
         self.local = spec.build(self._share(self.param_groups))
-        speed_up(self.local)
+        # A rank with no tensor needs the same step, or it would leave a skipped update's broadcast.
+        offer_step(self.local, params_of(self.param_groups))
         self.defaults, self.state = self.local.defaults, self.local.state
         if has_modes(self.local):
             Controller.of(self).add(Modes(self.local, self._changing_share))

@@ -219,6 +219,6 @@ class Guard(Part):
         norms = {}
         for entry in self.plan.entries:
             if (grad := entry.tensor.param.grad) is not None:
-                norm = float(torch.linalg.vector_norm(local_share(grad)))
+                norm = float(local_share(grad).norm())
                 norms[entry.name] = norm if math.isfinite(norm) else math.inf
         self._culprit = max(norms, key=norms.__getitem__, default=None)

@@ -8,6 +8,7 @@ checks each tensor every time.
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from ..compat.torch_optimizers import TAKES_FOUND_INF
@@ -31,15 +32,18 @@ def speed_up(optimizer: Optimizer, master_weights: bool = True) -> None:
         master_weights: Keep a float32 value and float32 moments behind half-precision weights.
             False also turns off the master weights of `FastLamb` and `FastMuon`.
     """
-    groups = [optimizer.defaults, *optimizer.param_groups]
-    is_chosen = any(g.get('fused') is not None or g.get('foreach') is not None for g in groups)
-    has_kernels = any(
-        p.device.type in routes.FUSED_DEVICES for p in params_of(optimizer.param_groups)
-    )
-    if has_kernels and not is_chosen and 'step' not in vars(optimizer):
-        replace_step(optimizer)
+    offer_step(optimizer, params_of(optimizer.param_groups))
     if stepper := stepper_of(optimizer):
         stepper.master_weights = master_weights
+
+
+def offer_step(optimizer: Optimizer, params: list[Tensor]) -> None:
+    """Replace the step, unless the user has chosen one or no device of `params` has kernels."""
+    groups = [optimizer.defaults, *optimizer.param_groups]
+    is_chosen = any(g.get('fused') is not None or g.get('foreach') is not None for g in groups)
+    has_kernels = any(param.device.type in routes.FUSED_DEVICES for param in params)
+    if has_kernels and not is_chosen and 'step' not in vars(optimizer):
+        replace_step(optimizer)
 
 
 def replace_step(optimizer: Optimizer) -> None:

@@ -24,7 +24,7 @@ from toy_runs import (
     optim,
 )
 
-from mmoptim_ext import Controller
+from mmoptim_ext import Controller, FastLamb
 
 OPTIMIZERS = ['AdamW', 'FastLamb', 'FastMuon']
 CLIP = dict(clip_grad=dict(max_norm=0.5))
@@ -249,3 +249,13 @@ def test_the_host_waits_only_after_the_step_is_launched(device):
             waits.clear()
             wrapper.step()
     assert (seen[-1], len(waits)) == (0, 1)
+
+
+def test_a_step_count_from_the_device_is_waited_for(device):
+    param = torch.nn.Parameter(torch.ones(2))
+    optimizer, param.grad = FastLamb([param]), torch.ones(2)
+    optimizer.step()
+    with device() as waits:  # as after loading with `map_location`
+        optimizer.state[param]['step'] = torch.full((), 5.0, device=get_device())
+        optimizer.step()
+    assert len(waits) == 1 and optimizer.state[param]['step'] == 6

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import cuda_rules
 import pytest
 import torch
 from mmengine.optim import OptimWrapper
@@ -12,6 +13,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from mmoptim_ext import ConfigError, GroupedOptimWrapperConstructor, speed_up
 from mmoptim_ext.kernels import layouts, routes, table, torch_ops
+from mmoptim_ext.kernels.average import Lerp
 from mmoptim_ext.update import clipping
 from mmoptim_ext.update.controller import Controller
 
@@ -176,6 +178,17 @@ def test_a_steady_run_sorts_its_tensors_once(name, monkeypatch):
         wrapper.update_params(sum(param.sum() for param in model.parameters()))
         if step == 0:
             monkeypatch.setattr(table.Table, 'sort', refuse)
+
+
+def test_the_norm_clipping_and_the_average_take_an_empty_last_tensor(monkeypatch):
+    """Most of a rank's shards under FSDP1 are empty."""
+    cuda_rules.enforce(monkeypatch)
+    params = [nn.Parameter(torch.ones(rows, 2)) for rows in (2, 0)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    assert clipping.Clipping(nn.Module()).clip(params, max_norm=1) == 2
+    Lerp()([param.grad for param in params], params, [], 0.5)
+    torch.testing.assert_close(params[0].grad, torch.full((2, 2), 0.75))
 
 
 def test_a_snapshot_notices_each_change_of_layout():

@@ -1,6 +1,7 @@
 """What saving and loading cost each rank under ZeRO. As a script, this file is one rank."""
 
 import datetime
+import math
 import sys
 import tracemalloc
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from processes import run_ranks
 from torch import nn
-from toy_runs import make_runner, optim, train
+from toy_runs import build, make_runner, optim, train
 
 from mmoptim_ext import ZeroShardedOptimizer
 
@@ -76,6 +77,16 @@ def check_resume(folder):
     assert grown < size / 2 if dist.get_rank() else grown > size
 
 
+def check_skip_on_a_rank_with_no_tensor():
+    model = nn.Linear(2, 1)
+    zero = dict(type='ZeroShardedOptimizer', optimizer_type='SGD', lr=1.0)
+    nn.init.zeros_(model.weight)
+    wrapper = build(model, 'Grouped', zero)
+    for factor in 1, math.nan, 1:
+        wrapper.update_params(factor * model(torch.ones(2)).sum())
+    assert model.weight.tolist() == [[-2, -2]]
+
+
 def test_only_the_first_rank_grows_and_by_the_state_alone(tmp_path):
     statuses, output = run_ranks(3, __file__, tmp_path)
     assert statuses == [0] * 3, output[-3000:]
@@ -85,6 +96,7 @@ if __name__ == '__main__':
     dist.init_process_group('gloo', timeout=datetime.timedelta(seconds=60))
     dist.send = dist.recv = None  # under NCCL each peer would cost a communicator
     check_rank()
+    check_skip_on_a_rank_with_no_tensor()
     check_resume(Path(sys.argv[1]))
     dist.barrier()
     dist.destroy_process_group()

@@ -78,6 +78,14 @@ def test_too_many_in_a_row_stop_the_run_and_name_the_tensor():
     assert_same_weights(model, before)
 
 
+def test_a_sparse_gradient_can_be_named():
+    model = torch.nn.Embedding(3, 2, sparse=True)
+    options = dict(skip_bad_updates=dict(max_in_a_row=1))
+    wrapper = build(model, 'Grouped', dict(type='SGD', lr=0.1), options)
+    with pytest.raises(RuntimeError, match='that of weight'):
+        wrapper.update_params(model(torch.tensor([1, 1])).sum() * math.nan)
+
+
 def test_a_spike_is_skipped_also_after_a_resume():
     options = dict(skip_bad_updates=dict(spike_sigmas=6))
     model, wrapper = trained([1] * 12, **options)
