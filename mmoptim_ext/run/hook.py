@@ -11,7 +11,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch.utils.data import DataLoader
 
-from ..checks import ConfigError, flag, number
+from ..checks import ConfigError, flag, number, walk_nested
 from ..ema import stock as stock_ema
 from ..grouping.rules.yolo import check_bias_warmup
 from ..logs import warn
@@ -110,7 +110,7 @@ class SafeResumeHook(Hook):
             # Then the files, so that a refused run moves none.
             WorkDir(request, launch.start, folder_of(runner)),
             Saving(),  # deletes only what WorkDir says is the run's own
-            BestFiles(),  # looks for the best file once WorkDir has put it in place
+            BestFiles(),  # looks for the best file once WorkDir has moved it back
             History(),
             EarlyStopping(),
             # Last what needs the whole run: a validation may save, and the report lists all.
@@ -119,23 +119,16 @@ class SafeResumeHook(Hook):
             Reporting(),
         ]
         if self.save_on_signal or self.save_every_minutes:
-            advice = how_to_resume(request, self.is_our_command, self._place_in(runner))
+            advice = how_to_resume(request, self.is_our_command, self._config_key(runner))
             # It may end the process, so every other part must have seen the event.
             parts.append(Signals(self.save_on_signal, self.save_every_minutes, advice))
         return parts
 
-    def _place_in(self, runner: Runner) -> str | None:
+    def _config_key(self, runner: Runner) -> str | None:
         """Return this hook's key for `--cfg-options`."""
-        places = {
-            f'default_hooks.{k}': h for k, h in (runner.cfg.get('default_hooks') or {}).items()
-        }
-        places |= {
-            f'custom_hooks.{i}': h for i, h in enumerate(runner.cfg.get('custom_hooks') or ())
-        }
-        for place, cfg in places.items():
-            if isinstance(cfg, dict) and class_name(cfg.get('type', '')) == type(self).__name__:
-                return place
-        return None
+        hooks = {key: runner.cfg.get(key) for key in ('default_hooks', 'custom_hooks')}
+        kinds = ((key, cfg.get('type')) for key, cfg in walk_nested(hooks) if isinstance(cfg, dict))
+        return next((key for key, kind in kinds if class_name(kind) == type(self).__name__), None)
 
     def _acts(self, runner: Runner) -> bool:
         return patches.launch_of(runner) is self.resume_launch
@@ -169,6 +162,7 @@ class SafeResumeHook(Hook):
         patches.remove(launch)
         resume = launch.finish(runner)  # it settles the start, which the parts are given
         run = Run(runner, self.parts(runner), resume)
+        del resume  # it holds the state of all ranks, which the run frees at its first iteration
         launch.handover = Handover()  # or the global patches would keep the runner alive
         with launch.shielding(), run.attached():
             return run_loop()

@@ -111,8 +111,10 @@ class CannotResume(Hook):
 
 @HOOKS.register_module(force=True)
 class NotesTheRun(Hook):
-    def __init__(self, path):
-        self.path = path
+    """It adds the suffix itself, or each trial would get its own copy of the file."""
+
+    def __init__(self, stem):
+        self.path = f'{stem}.txt'
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
         with open(self.path, 'a') as file:

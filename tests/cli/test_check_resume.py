@@ -86,11 +86,11 @@ def test_three_processes_follow_the_configs_own_schedule_to_its_end(check, tmp_p
     status, answer = check(
         *('--cfg-options', 'train_cfg.max_iters=4'),
         **by_iteration(1000, interval=2),  # the stop falls on a regular checkpoint
-        **hook('NotesTheRun', path=str(tmp_path / 'notes')),
+        **hook('NotesTheRun', stem=str(tmp_path / 'notes')),
         optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.03)),
         param_scheduler=dict(type='PolyLR', power=1, by_epoch=False),
     )
-    pids, iterations, lrs = np.loadtxt(tmp_path / 'notes').T
+    pids, iterations, lrs = np.loadtxt(tmp_path / 'notes.txt').T
     assert status == 0
     assert 'iterations 1 to 4, with a stop after 2' in answer
     assert iterations.tolist() == [0, 1, 2, 3] * 2
@@ -179,12 +179,12 @@ def test_a_summary_shows_a_change_in_any_kind_of_value():
 
 
 def test_sigterm_ends_the_training_process_and_removes_the_folder(tmp_path):
-    notes = tmp_path / 'notes'
+    notes = tmp_path / 'notes.txt'
     path = write_config(
         tmp_path / 'c.py',
         custom_imports=IMPORTS,
         **by_iteration(10**6),
-        **hook('NotesTheRun', path=str(notes)),
+        **hook('NotesTheRun', stem=str(tmp_path / 'notes')),
     )
     command = COMMAND.format("multiprocessing.get_context('fork')")
     with processes.Job(None, '-c', command, tmp_path, path, '--iters=99999') as job:

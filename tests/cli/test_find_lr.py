@@ -295,7 +295,7 @@ def test_the_sweep_goes_past_batches_that_training_would_skip(
 def test_a_bad_batch_with_no_guard_is_not_taken_for_a_rise(tmp_path, capsys):
     path = least_squares(tmp_path, model=dict(type='LeastSquares', nan_at=(30,)))
     assert main(['find-lr', path]) == 0
-    assert 'skip_bad_updates=True' in capsys.readouterr().out
+    assert 'If a bad batch is the cause' in capsys.readouterr().out
 
 
 def test_the_guard_does_not_hide_divergence(tmp_path, capsys):
@@ -358,7 +358,10 @@ def test_mistakes(tmp_path, capsys, flags, overrides, message):
 
 
 def test_load_from_cannot_run_code(tmp_path, capsys):
-    torch.save(dict(state_dict={}, meta=dict(home=Path('x'), call=print)), tmp_path / 'start.pth')
+    state = LeastSquares().state_dict()
+    torch.save(
+        dict(state_dict=state, meta=dict(home=Path('x'), call=print)), tmp_path / 'start.pth'
+    )
     path = least_squares(tmp_path, load_from=str(tmp_path / 'start.pth'))
     assert main(['find-lr', path, *SHORT]) == 2
     assert '--trust-checkpoint' in capsys.readouterr().err

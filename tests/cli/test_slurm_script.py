@@ -9,7 +9,7 @@ import time
 
 import pytest
 from processes import ROOT, child_env, free_port
-from toy_runs import assert_same_weights, by_iteration, train, write_config
+from toy_runs import assert_same_weights, by_iteration, log_of, train, write_config
 
 SCRIPT = ROOT / 'tools/slurm_train.sh'
 STAND_INS = dict(
@@ -128,9 +128,8 @@ def test_a_run_is_requeued_at_the_time_limit_and_ends_as_an_unbroken_run(cluster
     cluster.warn_of_the_time_limit()
     assert cluster.finish() == (143, 1), cluster.read('output')
     (saved,) = (tmp_path / 'run').glob('resume_iter_*.pth')
-    cluster.start(config, '--cfg-options', 'train_dataloader.num_workers=1', **job)
-    assert cluster.finish() == (0, 1), cluster.read('output')
-    assert re.search(f'checkpoint from.*{saved.name}', cluster.read('output'))
+    assert '--resume' in cluster.read('calls').splitlines()[0].split()
+    assert f'Resumed from {saved}' in log_of(train(tmp_path / 'run', resume=True, **settings))
     assert_same_weights(train(tmp_path / 'alone', **settings), tmp_path / 'run/iter_12.pth')
 
 

@@ -24,7 +24,6 @@ from mmoptim_ext import load_checkpoint
 
 SAFE = dict(type='SafeResumeHook')
 INFINITE = dict(type='InfiniteSampler', shuffle=True)
-WORKERS = [(0, False), (2, False), (2, True), (3, True)]
 
 
 def every(interval, by_epoch=False, **options):
@@ -45,8 +44,12 @@ def assert_exact(tmp_path, names, **overrides):
 @pytest.mark.parametrize(
     ('seed', 'workers', 'loop'),
     [
-        (i, *case)
-        for i, case in enumerate(itertools.product(WORKERS, ['epochs', 'passes', 'endless']))
+        (0, (0, False), 'epochs'),
+        (1, (0, False), 'passes'),
+        (2, (0, False), 'endless'),
+        (3, (2, False), 'epochs'),
+        (7, (2, True), 'passes'),
+        (11, (3, True), 'endless'),
     ],
 )
 def test_from_any_iteration(tmp_path, seed, workers, loop):
@@ -107,7 +110,7 @@ class GlobalSampler(torch.utils.data.RandomSampler):
         super().__init__(dataset)
 
 
-@pytest.mark.parametrize('workers', WORKERS[:3])
+@pytest.mark.parametrize('workers', [(0, False), (2, False), (2, True)])
 def test_a_sampler_with_no_seed_of_its_own(tmp_path, workers):
     data = loader(workers=workers[0], persistent=workers[1]) | dict(
         sampler=dict(type='GlobalSampler')

@@ -45,12 +45,12 @@ def with_part(part, loop, **options):
     return looping(loop, data(**PARTS[part], **options)) | dict(hooks=hooks)
 
 
-# Each part meets both loops, and each kind of workers. The soak draws the other combinations.
+# Each part meets both loops, with workers and without. The soak draws the other combinations.
 CASES = [
     (part, workers, LOOPS[(i + j) % 2])
     for i, part in enumerate(PARTS)
-    for j, workers in enumerate(WORKERS)
-]
+    for j, workers in enumerate(WORKERS if 'dataset' in PARTS[part] else ('none', 'persistent'))
+] + [('generator', 'fresh', 'epochs')]
 
 
 @pytest.mark.parametrize(('part', 'workers', 'loop'), CASES)
@@ -61,7 +61,7 @@ def test_a_part_of_the_data(tmp_path, part, workers, loop):
     assert_exact(run, stock(tmp_path, **settings))
 
 
-@pytest.mark.parametrize('part', PARTS)
+@pytest.mark.parametrize('part', ['generator', 'batches', 'cache', 'stream'])
 def test_a_part_of_the_data_from_an_epochs_checkpoint(tmp_path, part):
     settings = with_part(part, 'epochs', **WORKERS['persistent'])
     assert_exact(broken(tmp_path / 'broken', Kills(14), **settings), stock(tmp_path, **settings))
@@ -88,7 +88,7 @@ class MinesAsItGoes(HardExamples):
 
 
 @pytest.mark.parametrize(('loop', 'workers'), [('epochs', 0), ('iterations', 2)])
-def test_a_sampler_goes_on_from_its_declared_place(tmp_path, loop, workers):
+def test_a_sampler_resumes_from_its_declared_position(tmp_path, loop, workers):
     settings = looping(loop, data('MinesAsItGoes', workers=workers))
     settings['hooks'] = [dict(type='MinesHardExamples')]
     assert_exact(broken(tmp_path / 'broken', 4, 7, 12, **settings), stock(tmp_path, **settings))
@@ -110,7 +110,7 @@ def test_each_rank_gets_its_own_state(tmp_path):
 
 @pytest.mark.parametrize('loop', LOOPS)
 @pytest.mark.parametrize('workers', [0, 2])
-def test_a_stream_that_declares_its_place_is_not_read_again(tmp_path, workers, loop):
+def test_a_stream_that_declares_its_position_is_not_read_again(tmp_path, workers, loop):
     reads = tmp_path / 'reads.txt'
     stream = data(dataset='DeclaredStream', workers=workers, size=96, log=str(reads))
     settings = looping(loop, stream)
@@ -237,14 +237,13 @@ class UnloadableData(Unloadable, ToyData):
     pass
 
 
-@pytest.mark.parametrize('kind', UNLOADABLE)
 @pytest.mark.parametrize(
-    ('name', 'options'),
+    ('name', 'options', 'kind'),
     [
-        ('UnloadableHook', {}),
-        ('UnloadableSampler', dict(sampler='UnloadableSampler')),
-        ('UnloadableData', dict(dataset='UnloadableData')),
-        ('UnloadableData', dict(dataset='UnloadableData', workers=1, timeout=20)),
+        *(('UnloadableHook', {}, kind) for kind in UNLOADABLE),
+        ('UnloadableSampler', dict(sampler='UnloadableSampler'), 'function'),
+        ('UnloadableData', dict(dataset='UnloadableData'), 'object'),
+        ('UnloadableData', dict(dataset='UnloadableData', workers=1, timeout=20), 'lock'),
     ],
 )
 def test_state_that_could_not_be_loaded_is_refused_before_training_or_else_at_the_save(

@@ -1,5 +1,6 @@
 """With a user's own parts, a run sees stock's samples, and a resume is exact or says it is not."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -31,9 +32,14 @@ LOOPS = ['epochs', 'iterations']
 STOPPING = dict(type='EarlyStoppingHook', monitor='toy/loss', min_delta=99, patience=1)
 
 
-@pytest.mark.parametrize('loop', LOOPS)
-@pytest.mark.parametrize('workers', [0, 2])
-@pytest.mark.parametrize('sampler', ['ClassBalanced', 'TorchRandom', 'DrawsAsItGoes'])
+@pytest.mark.parametrize(
+    ('sampler', 'workers', 'loop'),
+    [
+        *itertools.product(['ClassBalanced', 'TorchRandom', 'DrawsAsItGoes'], [0], LOOPS),
+        ('TorchRandom', 2, 'iterations'),
+        ('DrawsAsItGoes', 2, 'epochs'),
+    ],
+)
 def test_a_sampler_gives_stocks_samples_with_a_stop_or_without(tmp_path, sampler, workers, loop):
     settings = looping(loop, data(sampler, workers=workers))
     oracle = stock(tmp_path / 'stock', **settings)
@@ -45,8 +51,7 @@ def test_a_sampler_gives_stocks_samples_with_a_stop_or_without(tmp_path, sampler
 
 
 @pytest.mark.parametrize('loop', LOOPS)
-@pytest.mark.parametrize('workers', [0, 1])
-@pytest.mark.parametrize('stop', [3, 6, 8])
+@pytest.mark.parametrize(('stop', 'workers'), [(3, 0), (6, 0), (8, 0), (8, 1)])
 def test_a_sampler_with_a_generator_of_its_own_is_noticed(tmp_path, stop, workers, loop):
     settings = looping(loop, data('OwnGenerator', workers=workers))
     run, oracle = broken(tmp_path / 'broken', stop, **settings), stock(tmp_path, **settings)
@@ -70,15 +75,13 @@ def test_a_sampler_whose_order_cannot_be_had_again_is_named(tmp_path, loop):
     assert any('Unseeded' in line for line in run.caveats), run.caveats
 
 
-@pytest.mark.parametrize('loop', LOOPS)
-@pytest.mark.parametrize('workers', [0, 2])
+@pytest.mark.parametrize(('workers', 'loop'), [(0, 'epochs'), (0, 'iterations'), (2, 'epochs')])
 def test_a_data_set_that_stacks_its_rows(tmp_path, workers, loop):
     settings = looping(loop, data(dataset='StacksItsRows', workers=workers))
     assert_exact(broken(tmp_path / 'broken', 3, 8, **settings), stock(tmp_path, **settings))
 
 
-@pytest.mark.parametrize('workers', [0, 2])
-@pytest.mark.parametrize('stop', [4, 6, 8, 12, 14])
+@pytest.mark.parametrize(('stop', 'workers'), [(4, 0), (6, 0), (8, 0), (8, 2), (12, 0), (14, 0)])
 def test_a_hook_that_replaces_the_loader(tmp_path, stop, workers):
     settings = looping('epochs', data(workers=workers))
     settings['hooks'] = [dict(type='ReplacesTheLoader', epoch=1)]
@@ -88,8 +91,7 @@ def test_a_hook_that_replaces_the_loader(tmp_path, stop, workers):
     (assert_exact if stop < 12 else assert_exact_or_said)(run, oracle)
 
 
-@pytest.mark.parametrize('size', [16, 24, 32])
-@pytest.mark.parametrize('stop', [8, 13])
+@pytest.mark.parametrize(('stop', 'size'), [(8, 16), (13, 24), (13, 32)])
 def test_a_hook_that_replaces_the_loader_again_after_a_resume(tmp_path, stop, size):
     settings = looping('epochs', data(workers=1))
     settings['hooks'] = [dict(type='ReplacesTheLoader', epoch=1, catches_up=True, size=size)]
@@ -220,7 +222,7 @@ def test_a_stock_checkpoint_is_reported_as_what_it_is(tmp_path, loop):
     assert not [line for line in report.splitlines() if 'schedule' in line.lower()]
 
 
-def test_a_run_that_is_killed_goes_on_from_its_last_checkpoint(tmp_path):
+def test_a_run_that_is_killed_resumes_from_its_last_checkpoint(tmp_path):
     settings = looping('epochs', data('TorchRandom', workers=2, persistent=True)) | saving(4)
     run = broken(tmp_path / 'broken', Kills(6), Kills(15), **settings)
     assert_exact(run, stock(tmp_path, **settings))

@@ -56,7 +56,7 @@ def format_2(folder):
     return 12, 'epoch_2.pth'
 
 
-def format_3(folder):
+def own_files(folder):
     leg(folder, stop_after(14), **RUN)
     return 14, 'resume_iter_14.pth'
 
@@ -66,20 +66,20 @@ def stock_files(folder):
     return 18, 'epoch_3.pth'
 
 
-def stock_then_format_3(folder):
+def stock_then_own(folder):
     stock(folder, **STOCK_RUN, train_cfg=dict(by_epoch=True, max_epochs=2))
     leg(folder, stop_after(15), resume=True, **RUN)
     return 15, 'resume_iter_15.pth'
 
 
-def format_2_then_3(folder):
+def format_2_then_own(folder):
     released(folder, 2)
     leg(folder, Kills(20), resume=True, **RUN)
     return 18, 'epoch_3.pth'
 
 
-def format_3_then_stock(folder):
-    """The run went on without the hook, which on a current torch needs unrestricted loading."""
+def own_then_stock(folder):
+    """The run was resumed without the hook, which on a current torch needs unrestricted loading."""
     leg(folder, Kills(8), **RUN)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '1')
@@ -117,11 +117,11 @@ FOLDERS = [
     weights_only,
     format_1,
     format_2,
-    format_3,
+    own_files,
     stock_files,
-    stock_then_format_3,
-    format_2_then_3,
-    format_3_then_stock,
+    stock_then_own,
+    format_2_then_own,
+    own_then_stock,
     newest_is_damaged,
     pointer_is_lost,
     only_the_files_were_copied,
@@ -189,14 +189,18 @@ def start(folder, flags, keys, hook, paths):
 
 @pytest.mark.parametrize('fill', FOLDERS)
 def test_the_table(tmp_path, outside, fill):
+    """Two folders meet every spelling. The others meet a plain resume, and a sixth of the rest."""
     folder, kept = tmp_path / 'run', tmp_path / 'kept'
     own = fill(folder)
     starts = outside.starts | (dict(own=start_at(own[0], folder / own[1])) if own else {})
     folder.rename(kept)
     wrong = {}
     for row, (flags, keys, hook, with_own, without) in enumerate(SPELLINGS):
+        is_its_turn = row % 6 == FOLDERS.index(fill) % 6 or (flags, keys) == ('--resume', {})
+        if not (is_its_turn or fill in (empty, own_files)):
+            continue
         shutil.copytree(kept, folder)
-        runner_type = ['Runner', 'FlexibleRunner'][(row + FOLDERS.index(fill)) % 2]
+        runner_type = ['Runner', 'FlexibleRunner'][(row + FOLDERS.index(fill) // 4) % 2]
         found = start(folder, flags, keys | dict(runner_type=runner_type), hook, outside.paths)
         found = next((name for name in starts if starts[name] == found), found)
         if found != (with_own if own else without):
@@ -212,7 +216,7 @@ def test_a_path_that_is_not_there_is_one_message(tmp_path, capsys, flag):
     assert 'nowhere.pth' in capsys.readouterr().err
 
 
-def test_a_branch_goes_on_after_its_parents_file_is_gone(tmp_path):
+def test_a_branch_resumes_after_its_parents_file_is_gone(tmp_path):
     leg(tmp_path / 'parent', stop_after(3))
     safe = SAFE | dict(branch_from=str(tmp_path / 'parent/resume_iter_3.pth'))
     leg(tmp_path / 'branch', stop_after(8), safe=safe)

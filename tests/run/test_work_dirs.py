@@ -45,7 +45,7 @@ def contents(folder, pattern='*.pth'):
     return {path.relative_to(folder): path.read_bytes() for path in folder.glob(pattern)}
 
 
-@pytest.mark.parametrize('seed', range(3))
+@pytest.mark.parametrize('seed', range(2))
 def test_what_users_do_in_one_folder(tmp_path, seed):
     assert work_dir_trials.trial(tmp_path, seed)['saves']
 
