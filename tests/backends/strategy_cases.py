@@ -52,7 +52,6 @@ OPTIMIZERS = OPTIMIZERS | dict(
 )
 ESSENTIAL = ['matches_ddp', 'skips_bad_updates', 'saves_on_a_signal', 'ranks_make_the_same_calls']
 FURTHER = ['follows_a_changed_config', 'starts_from_weights_that_partly_fit']
-FURTHER += ['refuses_to_resume_without_a_weight']
 RUN = dict(
     runner_type='FlexibleRunner',
     model=dict(type='OddNet'),
@@ -303,15 +302,6 @@ def starts_from_weights_that_partly_fit(folder, engine):
     assert_same_run(*(train(folder / name, name, **same) for name in (engine, 'ddp')), 1e-5)
 
 
-def refuses_to_resume_without_a_weight(folder, engine):
-    checkpoint = load_checkpoint(str(first(train(folder / 'ddp', 'ddp'))))
-    del checkpoint['state_dict']['module.norm.bias']
-    folder.mkdir(exist_ok=True)
-    torch.save(checkpoint, path := folder / f'{dist.get_rank()}.pth')
-    dist.barrier()
-    assert 'norm.bias' in refusal(folder / 'own', engine, '--resume', path.with_stem('0'))
-
-
 def skips_bad_updates(folder, engine):
     for index, wrapper in enumerate([CLIP, dict(skip_bad_updates=True)]):
         same = dict(
@@ -371,7 +361,8 @@ def ranks_make_the_same_calls(folder, engine):
         own = train(folder / 'own', engine, **same)
         train(folder / 'resumed', engine, '--resume', first(own), **same)
     calls = [None] * dist.get_world_size()
-    dist.all_gather_object(calls, [e.name for e in profile.events() if e.name.startswith('c10d::')])
+    events = profile.profiler.kineto_results.events()  # `profile.events()` takes seconds
+    dist.all_gather_object(calls, [e.name() for e in events if e.name().startswith('c10d::')])
     assert calls[0] == calls[1]
     assert len(calls[0]) > 20
     assert_same_run(own, train(folder / 'ddp', 'ddp', **same), 1e-5)

@@ -17,7 +17,6 @@ CASES = [
     'resumes_exactly:fsdp1',
     'resumes_exactly:fsdp2_bf16',
     'keeps_unfinished_gradients:fsdp1',
-    'keeps_unfinished_gradients:fsdp2',
     'refuses:fsdp1',
     'opens_what_the_stock_fsdp_strategy_wrote',
     'keeps_the_stock_strategys_last_finite_folder',
@@ -35,6 +34,7 @@ if os.environ.get('ALL_BACKEND_CASES'):  # scripts/test_deepspeed.sh sets this
             for engine in ('fsdp1', 'fsdp2')
             for case in (*FURTHER, 'scales_the_loss_as_ddp_does')
         ),
+        'keeps_unfinished_gradients:fsdp2',
         'matches_ddp:fsdp1:adagrad',
         'matches_ddp:fsdp2:lamb',
         'matches_ddp:fsdp2:muon',
