@@ -91,7 +91,7 @@ class LeftOutWeights(RunPart):
         self._checksums: dict[str, int | None] = {}  # worked out once, since the weights are frozen
 
     def before_save(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
-        if 'ranks' not in record or not checkpoint.get('state_dict'):
+        if not checkpoint.get('state_dict'):
             return
         weights = left_out(self.runner.model, checkpoint['state_dict'])
         for name, param in weights.items():

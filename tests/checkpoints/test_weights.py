@@ -151,6 +151,23 @@ def test_an_adapter_is_tested_over_its_base(tmp_path, capsys):
     assert 'frozen weights (blocks.0.weight, ' in capsys.readouterr().out
 
 
+@MODELS.register_module(force=True)
+class LeanNet(ToyNet):
+    def state_dict(self, *args, **kwargs):
+        whole = super().state_dict(*args, **kwargs)
+        return {key: whole[key] for key, param in self.named_parameters() if param.requires_grad}
+
+
+def test_a_file_without_optimizer_state_knows_what_a_rule_left_out(tmp_path):
+    """So it is with the best file. In a test, no rule freezes anything."""
+    same = dict(model=dict(type='LeanNet'), **by_iteration(2))
+    same['default_hooks']['checkpoint']['save_optimizer'] = False
+    model = train(
+        tmp_path, optim_wrapper=optim(rules=[dict(match='blocks', freeze=True)]), **same
+    ).model
+    assert score(tmp_path, tmp_path / 'iter_2.pth', **same) == (0, predictions(model))
+
+
 @pytest.fixture
 def url(tmp_path, monkeypatch):
     """Serves `tmp_path`."""
