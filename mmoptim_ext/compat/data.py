@@ -50,7 +50,7 @@ def intercept(
 
 
 def start_fetching(iterator: Any, first_worker: int, ended: Iterable[int]) -> None:
-    """Give workers their first tasks, where the indices seemed empty when the pass was opened."""
+    """Start the prefetching that was held back when the pass was opened."""
     for worker in ended:
         if iterator._persistent_workers:
             iterator._workers_status[worker] = False

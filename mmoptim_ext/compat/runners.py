@@ -23,7 +23,7 @@ _USERS = (
 
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Give one object, class or module another attribute for a while."""
+    """Set an attribute of an object, class or module for the length of the block."""
     hidden = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:

@@ -3,6 +3,7 @@
 Subclasses override `_wrap_model`, which `prepare` calls between building the model and building
 its optimizer.
 """
+# ruff: noqa: F401
 
 from mmengine import _strategy
 from mmengine._strategy import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
@@ -12,14 +13,3 @@ from mmengine.runner.checkpoint import _load_checkpoint_to_model as load_into_mo
 
 #: MMEngine leaves it out where torch is built without `torch.distributed`.
 FSDPStrategy = getattr(_strategy, 'FSDPStrategy', DDPStrategy)
-
-__all__ = [
-    'ColossalAIOptimWrapper',
-    'DDPStrategy',
-    'DeepSpeedOptimWrapper',
-    'DeepSpeedStrategy',
-    'FSDPStrategy',
-    'MMDeepSpeedEngineWrapper',
-    'SingleDeviceStrategy',
-    'load_into_model',
-]

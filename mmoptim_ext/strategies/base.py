@@ -19,7 +19,7 @@ class ShardingStrategy(DDPStrategy):
     """Writes and reads the file that `DDPStrategy` does, with the same callbacks.
 
     So a run resumes on any number of ranks, and under any other strategy. A subclass gathers and
-    cuts the weights, and adds a `WholeState` to the controller for the optimizer's state.
+    shards the weights, and adds a `WholeState` to the controller for the optimizer's state.
     """
 
     #: All ranks take part in a save, and a rank copies out only its own pieces of a loaded file.
@@ -77,7 +77,7 @@ class ShardingStrategy(DDPStrategy):
                 self, filename, save_optimizer=save_optimizer, **kwargs
             )
             return
-        self.model_state_dict()  # the other ranks only hand in their pieces
+        self.model_state_dict()  # the other ranks only send their shards
         if save_optimizer and hasattr(self, 'optim_wrapper'):
             self.optim_state_dict()
 

@@ -40,10 +40,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
 
     alternative = "'mmengine.DeepSpeedStrategy', which does not resume exactly"
     model: Any
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._step: EngineStep | None = None
+    _step: EngineStep | None = None  # a test has none
 
     def _obstacle(self, model: nn.Module, optim_wrapper: Mapping[str, Any]) -> str | None:
         from deepspeed.moe.utils import has_moe_layers
@@ -113,7 +110,7 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
 
     @contextlib.contextmanager
     def _whole_weights(self, keep: bool) -> Iterator[dict[Tensor, Tensor]]:
-        """Gather the weights, in float32 if trained. With `keep`, lend the model CPU copies."""
+        """Gather the weights, in float32 if trained. With `keep`, swap CPU copies of them in."""
         from deepspeed.runtime.zero import GatheredParameters
 
         self.model.empty_partition_cache()
@@ -142,9 +139,8 @@ class SafeDeepSpeedStrategy(ShardingStrategy, DeepSpeedStrategy):
 
     def model_state_dict(self) -> dict:
         with self._whole_weights(keep=is_main_process()):
-            named = self.model.module.named_parameters(remove_duplicate=False)
             weights = self.model.module.state_dict()
-            for name, param in named:
+            for name, param in self.model.module.named_parameters(remove_duplicate=False):
                 if self.exclude_frozen_parameters and not param.requires_grad:
                     weights.pop(name, None)
             return weights

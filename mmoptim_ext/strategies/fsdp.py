@@ -64,7 +64,7 @@ class _FullySharded(ShardingStrategy):
         if missing := sorted(shapes.keys() - fitting.keys()):
             warn(f'The checkpoint has no weights of the right shape for {some(missing, 20)}.')
         if unexpected := self._load_weights(fitting, strict).unexpected_keys:
-            warn(f'The model has no place for {some(unexpected, 20)}.')
+            warn(f'The model has no tensors named {some(unexpected, 20)}.')
 
 
 @register(STRATEGIES)

@@ -1,4 +1,4 @@
-"""Turns the pieces of optimizer state that ranks hold into state of whole tensors, and back."""
+"""Gathers sharded optimizer state for a save, and shards it again for a resume."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -29,7 +29,8 @@ class FlatPiece(NamedTuple):
         whole = torch.zeros(self.shape, dtype=dtype, device=get_comm_device(self.group))
         if piece is not None:
             whole.view(-1)[self.span] = piece.detach()
-        dist.all_reduce(_sendable(whole.view(-1)), group=self.group)
+        flat = whole.view(-1)  # collectives take no int16, which bfloat16's remainders are
+        dist.all_reduce(flat.view(torch.uint8) if dtype is torch.int16 else flat, group=self.group)
         return whole
 
     def cut(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -87,11 +88,6 @@ class OwnedPiece(NamedTuple):
 
     def join(self, share: Tensor) -> Tensor:
         return FlatPiece(self.shape, slice(share.numel())).join(share.flatten())
-
-
-def _sendable(flat: Tensor) -> Tensor:
-    """Collectives take no int16, which the remainders of bfloat16 weights are."""
-    return flat.view(torch.uint8) if flat.dtype is torch.int16 else flat
 
 
 def _has_elements(value: Any) -> bool:

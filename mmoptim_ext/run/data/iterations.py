@@ -61,33 +61,26 @@ class EndlessBatches(LoopBatches):
         self.batches = self._opened = self.passes.upcoming = None
         self.passes.detach()
 
-    def real(self, batch: Any) -> Any:
-        """Return a batch to train on. A loop that does not skip has wrongly got a placeholder."""
-        if batch is not _SKIPPED:
-            return batch
-        self.to_skip = 0
-        return next(self)
-
     def __next__(self) -> Any:
         if self.to_skip:
             self.to_skip -= 1
             return _SKIPPED
-        batch = self._load()
-        self.given += 1
-        return batch
-
-    def _load(self) -> Any:
         if self.batches is None:
             self._open()
-        if self.passes.current is self.first and not self.first.batches:
-            self._before_first_read()
+        if self.passes.current is (first := self.first) and not first.batches:
+            if first.first_read is None:
+                first.first_read = first.drawn, random_state.capture(device=False)
+            else:  # this is a replay
+                random_state.restore(first.first_read[1])
         try:
-            return next(self.batches)
+            batch = next(self.batches)
         except StopIteration:
             self.pass_count += 1
             set_epoch(self.passes.loader, self.pass_count)
             self._open()
-            return next(self.batches)
+            batch = next(self.batches)
+        self.given += 1
+        return batch
 
     def _open(self) -> None:
         passes = self.passes
@@ -96,13 +89,6 @@ class EndlessBatches(LoopBatches):
         self.batches = self._opened = iter(passes.loader)
         if not self.pass_count:
             self.first = passes.current
-
-    def _before_first_read(self) -> None:
-        first = self.first
-        if first.first_read is None:
-            first.first_read = first.drawn, random_state.capture(device=False)
-        else:  # this is a replay
-            random_state.restore(first.first_read[1])
 
     def skip_iter(self, count: int) -> None:
         """onedl-mmengine skips through this on a resume, after we have found the position."""
@@ -161,11 +147,14 @@ class IterationData(DataPosition):
             self.stack.enter_context(replaced(runner.train_loop, 'run_iter', run_iter))
 
     def _run_iter(self, run_iter: Callable, data_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        return run_iter(self.batches.real(data_batch), *args, **kwargs)
+        if data_batch is _SKIPPED:  # a custom loop has not skipped, and would train on it
+            self.batches.to_skip = 0
+            data_batch = next(self.batches)
+        return run_iter(data_batch, *args, **kwargs)
 
     def _resume(self, resume: Resume, position: Position | None) -> None:
         batches_changed = position is not None and self._compare_loader(resume, position)
-        if position and self.batches.batches is not None:  # its workers have fetched ahead
+        if position and self.batches.batches is not None:  # its workers have prefetched
             self._rebuild()
         self._first = position.first if position and not batches_changed else None
         dataset, is_same = self.passes.loader.dataset, True
@@ -187,7 +176,7 @@ class IterationData(DataPosition):
         self._report_position(where, position, is_same)
 
     def _rebuild(self) -> None:
-        """Get fresh samplers from the config. A loader that was given as an object has to serve."""
+        """Get fresh samplers from the config. A loader that was given as an object is reused."""
         self.batches.close()
         loop = self.runner.train_loop
         with random_state.preserved():

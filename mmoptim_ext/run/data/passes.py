@@ -1,7 +1,6 @@
-"""Follows the passes over a DataLoader, so that a checkpoint can say where one stands."""
+"""Follows the passes over a DataLoader, so that a checkpoint can hold the position in one."""
 
 import contextlib
-import dataclasses
 import itertools
 import pickle
 import zlib
@@ -33,14 +32,14 @@ class Pass:
         seed: That seed.
         batches: Batches that the loop has been given.
         samples: Samples in them, and in those that a run with another batch size had.
-        offset: How many of those samples the other run had.
+        offset: The samples that this other run had.
         drawn: Batches of indices taken from the sampler. Workers prefetch, so this is more.
         digest: A checksum of those indices, or None if the saved run kept none.
-        ahead: The drawn batches of indices that the loop has not been given.
+        ahead: The prefetched batches of indices, which the loop has not been given yet.
         is_drained: The sampler has come to its end.
         workers: Each worker's generators after the last batch that it delivered, if it has drawn.
         datasets: Likewise, the declared state of each worker's copy of the data set.
-        next_worker: Whose turn it is.
+        next_worker: The worker that delivers the next batch.
         ended: Workers whose share of a stream has come to its end.
     """
 
@@ -71,16 +70,14 @@ class Pass:
         return Pass(draws_seed=False, seed=self.seed, workers=workers, datasets=datasets)
 
     def for_saving(self, dataset: Any) -> dict[str, Any]:
-        """The workers' state stays pickled until it is needed, which is here."""
-        workers, datasets = dict(self.workers), dict(self.datasets)
-        for worker, state in workers.items():
-            if isinstance(state, bytes):
-                workers[worker] = pickle.loads(state)
-        for worker, state in datasets.items():
-            if isinstance(state, bytes):
-                datasets[worker] = snapshot(dataset, partial(unpickled, state))
-        copy = dataclasses.replace(self, workers=workers, datasets=datasets)
-        return vars(copy) | dict(ahead=list(self.ahead), ended=list(self.ended))
+        """Return a copy as plain data. Until now the workers' state has stayed pickled."""
+        workers = {i: pickle.loads(s) if type(s) is bytes else s for i, s in self.workers.items()}
+        datasets = {
+            worker: snapshot(dataset, partial(unpickled, state)) if type(state) is bytes else state
+            for worker, state in self.datasets.items()
+        }
+        lists = dict(ahead=list(self.ahead), ended=list(self.ended))
+        return vars(self) | dict(workers=workers, datasets=datasets) | lists
 
 
 class Indices:
@@ -88,7 +85,7 @@ class Indices:
 
     Attributes:
         is_held: Yield no indices while seeking, to stop prefetching.
-        again: Batches that were drawn before, and go out first.
+        again: Batches that the saved run had prefetched. They are yielded first.
     """
 
     def __init__(self, source: Iterator, now: Pass, is_held: bool) -> None:
@@ -215,22 +212,19 @@ class Passes:
         now.batches += 1
         if not self.is_plain:
             return batch
-        self._note(batch, now)
-        return batch.batch
-
-    def _note(self, tagged: Tagged, now: Pass) -> None:
-        loader = self.loader
+        tagged: Tagged = batch
         indices = now.ahead.pop(0) if now.ahead else None
         now.samples += len(indices) if isinstance(indices, list) else 1
         worker = tagged.worker or 0
-        if self.is_stream and tagged.size < (loader.batch_size or 1):
+        if self.is_stream and tagged.size < (self.loader.batch_size or 1):
             now.ended.append(worker)
         if tagged.worker is not None:
-            now.next_worker = (worker + 1) % loader.num_workers
+            now.next_worker = (worker + 1) % self.loader.num_workers
         if tagged.random is not None:
             now.workers[worker] = tagged.random
         if tagged.dataset is not None:
             now.datasets[worker] = tagged.dataset
+        return tagged.batch
 
 
 def set_epoch(loader: DataLoader, epoch: int) -> None:

@@ -48,25 +48,6 @@ class Position:
     pass_count: int = 0
 
     @classmethod
-    def of(cls, passes: Passes, **fields: Any) -> 'Position':
-        loader, samplers = passes.loader, passes.samplers()
-        is_known = type(samplers[0]) is DefaultSampler or declares_state(samplers[0])
-        is_persistent = loader.persistent_workers
-        return cls(
-            passes.current,
-            shape_of(loader),
-            [snapshot(sampler) for sampler in samplers],
-            snapshot(loader.dataset),
-            outline(loader.dataset) if is_persistent else None,
-            (passes.has_others and is_persistent) or (passes.is_interrupted and not is_known),
-            **fields,
-        )
-
-    def for_saving(self, dataset: Any) -> dict[str, Any]:
-        first = self.first and self.first.at_start().for_saving(dataset)
-        return vars(self) | dict(current=self.current.for_saving(dataset), first=first)
-
-    @classmethod
     def read(cls, saved: dict[str, Any], is_mid_epoch: bool) -> 'Position':
         current, shape = saved['current'], saved['shape']
         if 'seeds' not in saved:
@@ -115,13 +96,13 @@ def outline(value: Any, depth: int = 6) -> Any:
 
 
 def saved_position(resume: Resume, own: dict[str, Any] | None = None) -> Position | None:
-    """On another number of ranks there is no `own` state, and rank 0's stands for all."""
+    """On another number of ranks there is no `own` state, so all use rank 0's."""
     saved = own or resume.of_rank_0('data')
     return Position.read(saved, resume.record['mid_epoch']) if saved else None
 
 
 def samples_done(runner: Runner, resume: Resume, position: Position) -> int:
-    """Return how many samples of the pass each of this run's ranks has behind it."""
+    """Return how many samples of the pass each of this run's ranks has to skip."""
     return position.current.samples * resume.world_size // runner.world_size
 
 
@@ -150,7 +131,20 @@ class DataPosition(RunPart):
             return self.saved
         if not is_in_step:
             return {}
-        return Position.of(self.passes, **fields).for_saving(self.passes.loader.dataset)
+        passes, loader, samplers = self.passes, self.passes.loader, self.passes.samplers()
+        is_known = type(samplers[0]) is DefaultSampler or declares_state(samplers[0])
+        is_persistent = loader.persistent_workers
+        position = Position(
+            passes.current,
+            shape_of(loader),
+            [snapshot(sampler) for sampler in samplers],
+            snapshot(loader.dataset),
+            outline(loader.dataset) if is_persistent else None,
+            (passes.has_others and is_persistent) or (passes.is_interrupted and not is_known),
+            **fields,
+        )
+        first = position.first and position.first.at_start().for_saving(loader.dataset)
+        return vars(position) | dict(current=passes.current.for_saving(loader.dataset), first=first)
 
     def _compare_loader(self, resume: Resume, position: Position) -> bool:
         """Say what has changed, and return whether the samples now fall into other batches."""
@@ -175,7 +169,7 @@ class DataPosition(RunPart):
         return is_restored
 
     def _can_seek(self, position: Position) -> bool:
-        """Can the position be found without loading batches? If so, the data set is restored."""
+        """Return whether seeking needs no batch to be loaded. If so, restore the data set."""
         passes = self.passes
         if not passes.is_plain:
             return False

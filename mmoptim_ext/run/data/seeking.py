@@ -1,4 +1,4 @@
-"""Opens a saved pass again at the batch where it stood, and checks that it is the same pass."""
+"""Reopens a saved pass at its position, and checks that the sampler repeats its indices."""
 
 import collections
 import contextlib
@@ -21,7 +21,7 @@ def seek(passes: Passes, saved: Pass, states: list[declared.Snapshot]) -> bool:
     """Make a saved pass the loop's next one, without loading a batch that it has had.
 
     Args:
-        passes: Of a plain loader.
+        passes: Those of a loader that `is_plain`.
         saved: The pass.
         states: The declared state of the sampler and the batch sampler at the save.
 
@@ -61,7 +61,7 @@ def _restore_samplers(passes: Passes, states: list[declared.Snapshot]) -> None:
 
 
 def _draw_again(indices: Indices, saved: Pass) -> list:
-    """Draw as often as the saved run did. Return the batches that its workers were fetching."""
+    """Draw as often as the saved run did. Return the batches that it had prefetched."""
     latest: collections.deque = collections.deque(maxlen=len(saved.ahead))
     early, random = saved.first_read or (None, {})
     with contextlib.suppress(StopIteration):
@@ -73,7 +73,7 @@ def _draw_again(indices: Indices, saved: Pass) -> list:
 
 
 def _resume_as_declared(passes: Passes, saved: Pass, states: list[declared.Snapshot]) -> bool:
-    """Samplers that declare their state may resume from it, as they do under torchdata."""
+    """Resume samplers from their declared state, as torchdata does. Return whether they can."""
     is_stock = type(passes.loader.batch_sampler) in (BatchSampler, type(None))
     needed = states[:1] if is_stock else states
     if not needed or not all('state' in state for state in needed):

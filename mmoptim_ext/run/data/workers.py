@@ -1,4 +1,4 @@
-"""Inside a data worker: its state goes out with each batch, and it survives the job's signals."""
+"""Inside a data worker: it sends its state with each batch, and it survives the job's signals."""
 
 import contextlib
 import functools
