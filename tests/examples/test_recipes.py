@@ -94,13 +94,15 @@ class Recipe:
 
         model = Model()
         model.backbone = self.model
+        cfg = printed(title)
+        cfg.setdefault('default_hooks', {}).update(checkpoint=None, logger=None)
         runner = train(
             folder,
             model=model,
             train_dataloader=loader(size=4 * STEPS),
             train_cfg=dict(by_epoch=True, max_epochs=epochs),
-            default_hooks=dict(checkpoint=None, logger=None),
-            **dict(custom_hooks=[]) | printed(title),
+            custom_hooks=[],
+            **cfg,
         )
         self.model = runner.model.backbone  # the config was copied
         self.check(epochs * STEPS)
