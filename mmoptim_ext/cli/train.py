@@ -1,7 +1,6 @@
 """`mmoptim train`."""
 
 import argparse
-from typing import Any
 
 from mmengine.config import Config
 
@@ -58,16 +57,6 @@ def _use_mixed_precision(cfg: Config) -> None:
         wrapper['type'] = 'AutocastOptimWrapper'
 
 
-def _apply_resume(cfg: Config, flag: str | None, resuming: dict[str, Any]) -> None:
-    """Put `--resume` into the config and the hook's arguments."""
-    wanted = flag or cfg.get('resume')
-    if wanted == 'auto':
-        resuming['auto_resume'], cfg.resume = True, False
-    elif isinstance(wanted, str):
-        resuming.update(auto_resume=False, branch_from=None)
-        cfg.resume, cfg.load_from = True, wanted
-
-
 def run(args: argparse.Namespace) -> int:
     cfg = runner_config(args)
     require_training(cfg)
@@ -88,7 +77,12 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(
             '--branch-from and --resume PATH each name a file to start from. Give one.'
         )
-    _apply_resume(cfg, args.resume, resuming)
+    wanted = args.resume or cfg.get('resume')
+    if wanted == 'auto':
+        resuming['auto_resume'], cfg.resume = True, False
+    elif isinstance(wanted, str):
+        resuming.update(auto_resume=False, branch_from=None)
+        cfg.resume, cfg.load_from = True, wanted
     with claim(cfg.work_dir, probe=True):  # before the Runner dumps its config there
         pass
     randomness = cfg.get('randomness') or {}

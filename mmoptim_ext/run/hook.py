@@ -32,10 +32,9 @@ from .process_state import HookState, RandomState, RepeatedEpochStart
 from .reporting import Reporting
 from .run import Run
 from .saving import Saving
-from .schedule_free import ScheduleFree
 from .signals import Signals
 from .start import Request, how_to_resume
-from .validation import EarlyStopping, MissedValidation, ValidationWorkers
+from .validation import EarlyStopping, MissedValidation, ScheduleFree, ValidationWorkers
 from .work_dir import WorkDir
 
 

@@ -52,7 +52,7 @@ class Launch:
         hook: The SafeResumeHook, for its arguments.
 
     Attributes:
-        resume: What has been read from the checkpoint, if the run resumes.
+        resumed: What has been read from the checkpoint, if the run resumes.
         last_path: The last file that the runner has loaded.
     """
 
@@ -60,7 +60,7 @@ class Launch:
         self.hook, self.handover = hook, Handover()
         self.request: Request | None = None
         self.start = Start()
-        self.resume: Resume | None = None
+        self.resumed: Resume | None = None
         self.last_path: str | None = None
         self._has_started = self._is_resuming = False
         self._takes_optimizer = True
@@ -80,8 +80,8 @@ class Launch:
     def build_train_loop(self, runner: Runner, build: Callable[[], Any]) -> Any:
         if runners.has_train_loop(runner):
             return build()
-        if self.resume is not None:  # runner.resume() builds the loop as it loads
-            seed, has_position = self.resume.seed, bool(self.resume.of_rank_0('data'))
+        if self.resumed is not None:  # runner.resume() builds the loop as it loads
+            seed, has_position = self.resumed.seed, bool(self.resumed.of_rank_0('data'))
         else:
             start = self._decide(runner)
             seed, has_position = start.seed, start.has_data_position
@@ -97,7 +97,7 @@ class Launch:
             return build()
 
     def load_or_resume(self, runner: Runner, load: Callable[[], None]) -> None:
-        if self.resume is not None:  # FlexibleRunner does not note that it has resumed
+        if self.resumed is not None:  # FlexibleRunner does not note that it has resumed
             return
         load = functools.partial(self._load_as_set, runner, load)
         if self._has_started:
@@ -132,18 +132,15 @@ class Launch:
     def _load_as_set(self, runner: Runner, load: Callable[[], None]) -> None:
         """A runner's subclass may have `resume` and `load_checkpoint` of its own."""
         with runners.replaced(self, '_is_resuming', runners.start_settings(runner)[0]):
-            self.load(runner, load)
+            self.load_checkpoint(runner, load)
 
-    def load_to_resume(self, runner: Runner, resume: functools.partial) -> Any:
+    def resume(self, runner: Runner, resume: functools.partial) -> Any:
         """Run `runner.resume(filename, resume_optimizer, ...)`."""
         self._takes_optimizer = resume.keywords.get('resume_optimizer', all(resume.args[2:3]))
-        with (
-            runners.replaced(self, '_is_resuming', True),
-            runners.resuming(runner),
-        ):
-            return self.load(runner, resume)
+        with runners.replaced(self, '_is_resuming', True), runners.resuming(runner):
+            return self.load_checkpoint(runner, resume)
 
-    def load(self, runner: Runner, load: Callable[[], Any]) -> Any:
+    def load_checkpoint(self, runner: Runner, load: Callable[[], Any]) -> Any:
         self._fit = None
         result = load()
         fit, self._fit = self._fit, None
@@ -179,7 +176,7 @@ class Launch:
         record['mid_epoch'] = is_mid_epoch(checkpoint, record)
         path = self.last_path if self.start.path is None else self.start.path
         resume = Resume(path, record, _saved_lr(checkpoint), meta.get('seed'))
-        self.resume, report = resume, resume.report
+        self.resumed, report = resume, resume.report
         report.listen()
         if isinstance(meta.get('cfg'), str) and runner.cfg:
             resume.changes = config_changes(meta['cfg'], runner.cfg.pretty_text)
@@ -222,9 +219,9 @@ class Launch:
 
     def finish(self, runner: Runner) -> Resume | None:
         """The loop is about to run. Return the resume, if this is one."""
-        if self._has_started and self.resume is None:  # `train` again, from the state in memory
+        if self._has_started and self.resumed is None:  # `train` again, from the state in memory
             self.start = agree(Request(resume=True), folder_of(runner))
-        resume, self.resume, self._has_started = self.resume, None, True
+        resume, self.resumed, self._has_started = self.resumed, None, True
         if (
             resume is None and runner.iter
         ):  # MMEngine's DeepSpeedStrategy calls no hook when it resumes

@@ -20,18 +20,13 @@ from ..compat.runners import replaced
 if TYPE_CHECKING:
     from .launch import Launch
 
-# The runners' methods, and those of `Launch` that they are sent to.
-_METHODS = dict(
-    build_train_loop='build_train_loop',
-    load_or_resume='load_or_resume',
-    load_checkpoint='load',
-    resume='load_to_resume',
-)
+# Each of these methods of a runner is routed to the method of `Launch` with the same name.
+_METHODS = 'build_train_loop', 'load_or_resume', 'load_checkpoint', 'resume'
 _acting: list[tuple['Launch', Runner]] = []
 
 
 class SharedPatch:
-    """Is global to the process, and stays in place while any launch needs it."""
+    """A patch that is global to the process, and stays while any launch needs it."""
 
     def __init__(self, apply: Callable[[contextlib.ExitStack], None]) -> None:
         self.apply, self.undo = apply, contextlib.ExitStack()
@@ -93,7 +88,7 @@ def _through_launch(stock: Callable, name: str) -> Callable:
             return call()
         _acting.append((launch, runner))
         try:
-            return getattr(launch, _METHODS[name])(runner, call)
+            return getattr(launch, name)(runner, call)
         finally:
             _acting.pop()
 

@@ -102,6 +102,8 @@ def _require_file(path: str | None) -> None:
             moved = sorted(Path(path).parent.glob(f'earlier/*/{Path(path).name}'))
             hint = f' Do you mean {" or ".join(map(str, moved))}?' if moved else ''
             raise ConfigError(f'There is no checkpoint at {path} to resume from.{hint}')
+        if Path(path, 'last_checkpoint').exists():
+            raise ConfigError(f'{path} is a work dir. To resume it: --work-dir {path} --resume')
         verify(path)
 
 

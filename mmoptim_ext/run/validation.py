@@ -1,4 +1,4 @@
-"""Runs the validation that a checkpoint had not yet seen, and keeps early stopping's count."""
+"""The parts that concern validation: its weights, its workers, early stopping, and a missed one."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from ..compat.runners import val_interval
 from ..schedulers.stock import waits_for_validation
+from ..update.modes import Modes, has_modes
 from . import ranks
 from .data.passes import Pass, Passes
 from .handover import controllers
@@ -126,3 +127,26 @@ class MissedValidation(RunPart):
             or ranks.greatest(self.run.part(ValidationWorkers).may_draw())
         ):
             runner.val_loop.run()
+
+
+class ScheduleFree(RunPart):
+    """Validates a schedule-free optimizer's average, which stays in until the next iteration."""
+
+    def attach(self, stack: ExitStack) -> None:
+        found = controllers(self.runner).values()
+        for controller in found:
+            if has_modes(controller.optimizer) and Modes.name not in controller.parts:
+                controller.add(Modes(controller.optimizer))  # another constructor has built it
+        self.modes = [p for c in found for p in c.parts.values() if isinstance(p, Modes)]
+        for modes in self.modes:
+            modes.is_driven = True
+
+    def before_train_iter(self) -> None:
+        for modes in self.modes:
+            modes.train()
+
+    def before_val(self) -> None:
+        for modes in self.modes:
+            modes.eval()
+
+    after_train = before_val

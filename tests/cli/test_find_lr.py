@@ -231,8 +231,9 @@ def test_the_printed_option_trains_at_the_suggestion(tmp_path, capsys):
 def test_an_unread_key_is_warned_of_once(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr('mmoptim_ext.cli.runners.warn', warnings.append)
-    assert main(['find-lr', two_optimizers(tmp_path), *SHORT, '--cfg-options', 'seed=1']) == 0
-    assert warnings == ['MMEngine does not read --cfg-options seed. Use randomness.seed.']
+    assert main(['find-lr', two_optimizers(tmp_path, log_config=dict(interval=5)), *SHORT]) == 0
+    (warning,) = warnings
+    assert "does not read the top-level key 'log_config'" in warning
 
 
 def test_several_optimizers_are_swept_in_turn(tmp_path, capsys):

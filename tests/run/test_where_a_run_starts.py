@@ -216,6 +216,12 @@ def test_a_path_that_is_not_there_is_one_message(tmp_path, capsys, flag):
     assert 'nowhere.pth' in capsys.readouterr().err
 
 
+def test_a_work_dir_in_place_of_a_file_is_named_as_such(tmp_path, outside):
+    folder = os.path.dirname(outside.paths['PARENT'])
+    with pytest.raises(ConfigError, match=f'is a work dir.* --work-dir {folder} --resume'):
+        leg(tmp_path, resume_from=folder)
+
+
 def test_a_branch_resumes_after_its_parents_file_is_gone(tmp_path):
     leg(tmp_path / 'parent', stop_after(3))
     safe = SAFE | dict(branch_from=str(tmp_path / 'parent/resume_iter_3.pth'))
