@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import shards
 from .routes import Job, back_end, trial_tensors
-from .table import Batch, Kind, Table, with_gradients
+from .table import Batch, Kind, Place, Table, with_gradients
 from .torch_ops import norm_method
 
 
@@ -44,19 +44,19 @@ class GradientNorm(Job):
         whole = total([shards.add_up(total(own), holders, op) for holders, own in powers.items()])
         return whole if is_max else whole ** (1 / order)
 
-    def _batches(self, params: list[Any]) -> list[Batch]:
-        params, grads, _ = with_gradients(params)
-        grads = shards.locals_of(grads, params)
-        columns, key = {'grad': grads}, [*map(id, params)]
-        batches = self._table.reuse(columns, key)
-        if batches is None:
-            holders = (shards.holders(param, self.shard_groups) for param in params)
-            places = [
-                (self.kind_of({'grad': g}, h), norm_method(g)) for g, h in zip(grads, holders)
-            ]
-            batches = self._table.sort(columns, places)
-            self._table.key = key
+    def _batches(self, everything: list[Any]) -> list[Batch]:
+        table, scope = self._table, [*map(id, everything)]
+        params, grads, is_live = with_gradients(everything)
+        columns = {'grad': shards.locals_of(grads, params)}
+        if (batches := table.reuse(columns, (scope, is_live))) is None:
+            rows = zip(params, columns['grad'], table.recall(scope, params, columns))
+            batches = table.sort(columns, [known or self._place(p, g) for p, g, known in rows])
+            table.key = scope, is_live
         return batches
+
+    def _place(self, param: Tensor, grad: Tensor) -> Place:
+        kind = self.kind_of({'grad': grad}, shards.holders(param, self.shard_groups))
+        return self._table.remember(param, [grad], (kind, norm_method(grad)))
 
     def trial(self, route: str, kind: Kind, options: Any) -> list[Tensor]:
         job, params = GradientNorm({}), trial_tensors(kind, 0)

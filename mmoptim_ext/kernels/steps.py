@@ -17,7 +17,7 @@ from . import layouts, shards
 from .gate import OPEN, Gate
 from .master import HALVES, REMAINDER, Masters
 from .routes import Job, back_end, trial_tensors
-from .table import ABSENT, MOMENTS, Batch, Columns, Group, Kind, Table, with_gradients
+from .table import ABSENT, MOMENTS, Batch, Columns, Group, Kind, Place, Table, with_gradients
 
 _NO_STATE: dict[str, Any] = {}
 
@@ -71,7 +71,7 @@ class Stepper(Job):
         everything = [*chain(*(group['params'] for group in groups))]
         params, grads, is_live = with_gradients(everything)
         group_of = [*compress(chain(*map(repeat, range(len(groups)), sizes)), is_live)]
-        key = [*map(id, everything)], is_live, sizes, labels, self.master_weights
+        scope = [*map(id, everything)], sizes, labels, self.master_weights
 
         def read() -> tuple:
             states = [*map(state.get, params, repeat(_NO_STATE))]
@@ -85,19 +85,26 @@ class Stepper(Job):
         def step_ids(states: list[dict]) -> list[int]:
             return [*map(id, map(dict.get, states, repeat('step')))] if self.is_counted else []
 
-        states, columns, _, _ = read()
-        if (batches := table.reuse(columns, (key, step_ids(states)))) is None:
-            for param, owner in zip(params, group_of):
-                self._prepare_state(param, groups[owner], state, keys)
-            table.has_remainders = any(REMAINDER in state.get(param, ()) for param in params)
+        states, columns, _, sources = read()
+        if (batches := table.reuse(columns, (scope, is_live, step_ids(states)))) is None:
+            known = table.recall(scope, params, columns) if sources is params else []
+            for param, owner, place in zip(params, group_of, chain(known, repeat(None))):
+                if place is None:
+                    self._prepare_state(param, groups[owner], state, keys)
+                    table.has_remainders |= REMAINDER in state.get(param, ())
             states, columns, owners, sources = read()
-            places = [
-                self.place(dict(zip(columns, row)), source, groups[owner], labels[owner])
-                for *row, owner, source in zip(*columns.values(), owners, sources)
-            ]
+            places, rows = [], zip(*columns.values())
+            for row, owner, source, place in zip(rows, owners, sources, chain(known, repeat(None))):
+                if place is None:
+                    place = self.place(
+                        dict(zip(columns, row)), source, groups[owner], labels[owner]
+                    )
+                    if known:
+                        table.remember(source, row, place)
+                places.append(place)
             batches = table.sort(columns, places, owners, states if self.is_counted else None)
             self.on_sort(batches, groups, sources)
-            table.key = key, step_ids(states)
+            table.key = scope, is_live, step_ids(states)
         self.run(batches, groups)
         mark_changed(params)
 
@@ -106,8 +113,7 @@ class Stepper(Job):
         params = columns['weight']
         return {name: shards.locals_of(c, params) for name, c in columns.items()}, owners, params
 
-    def place(self, row: dict, param: Tensor, group: Group, label: int) -> tuple[Kind, Hashable]:
-        """Return the kind of a row's batch, and the label of its run."""
+    def place(self, row: dict, param: Tensor, group: Group, label: int) -> Place:
         return self.kind_of(row, (), group), label
 
     def on_sort(self, batches: list[Batch], groups: list[Group], sources: list[Tensor]) -> None:
@@ -188,7 +194,7 @@ class TorchStep(Stepper):
             groups = [*chain(*(_undampened_start(group, state) for group in groups))]
         super().__call__(groups, state)
 
-    def place(self, row: dict, param: Tensor, group: Group, label: int) -> tuple[Kind, Hashable]:
+    def place(self, row: dict, param: Tensor, group: Group, label: int) -> Place:
         return self.kind_of(row, (), group, self.cls), label
 
     def run(self, batches: list[Batch], groups: list[Group]) -> None:
@@ -218,7 +224,7 @@ class LambStep(Stepper):
         keys = 'eps', 'weight_decay', 'bias_correction', 'max_weight_norm', 'always_adapt'
         return *group['betas'], *map(group.get, keys)  # not the lr, so layer decay splits no run
 
-    def place(self, row: dict, param: Tensor, group: Group, label: int) -> tuple[Kind, Hashable]:
+    def place(self, row: dict, param: Tensor, group: Group, label: int) -> Place:
         kind = self.kind_of(row, shards.holders(param, self.shard_groups), group)
         return kind, (label, row['weight'].shape, row['weight'].stride())
 

@@ -42,6 +42,10 @@ class Kind(NamedTuple):
     holders: tuple
 
 
+#: The kind of a row's batch, and the label of its run in that.
+Place = tuple[Kind, Hashable]
+
+
 class Batch:
     """Rows of one kind. Only the copies that `filled` makes hold tensors, so none is kept alive.
 
@@ -118,6 +122,8 @@ class Table:
         self.has_remainders, self._present = False, list[bool]()
         self._batches: list[Batch] = []
         self._same_layouts: Callable[..., bool] = lambda *_: False
+        self._scope: Any = None
+        self._known: dict[int, tuple[Callable[..., bool], Place]] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Table, ()  # a copy sorts its own tensors
@@ -129,14 +135,25 @@ class Table:
             return None
         return [batch.filled(columns) for batch in self._batches]
 
+    def recall(self, scope: Any, params: list[Tensor], columns: Columns) -> list[Place | None]:
+        """Return the places that still hold, which spares most work when gradients come and go."""
+        if scope != self._scope:
+            self._scope, self._known = scope, {}
+        rows = zip(map(self._known.get, map(id, params)), zip(*columns.values()))
+        return [known[1] if known and known[0](*row) else None for known, row in rows]
+
+    def remember(self, param: Tensor, row: Sequence[Tensor], place: Place) -> Place:
+        self._known[id(param)] = layouts.snapshot(row), place
+        return place
+
     def sort(
         self,
         columns: Columns,
-        places: Sequence[tuple[Kind, Hashable]],
+        places: Sequence[Place],
         owners: list[int] | None = None,
         counted: list[dict] | None = None,
     ) -> list[Batch]:
-        """Sort the rows by their `places`: a kind and a label. The caller then sets `key`.
+        """Sort the rows by their `places`. The caller then sets `key`.
 
         `counted` has the optimizer's state for each row, if that counts steps.
         """
