@@ -126,8 +126,10 @@ class SafeResumeHook(Hook):
     def _config_key(self, runner: Runner) -> str | None:
         """Return this hook's key for `--cfg-options`."""
         hooks = {key: runner.cfg.get(key) for key in ('default_hooks', 'custom_hooks')}
-        kinds = ((key, cfg.get('type')) for key, cfg in walk_nested(hooks) if isinstance(cfg, dict))
-        return next((key for key, kind in kinds if class_name(kind) == type(self).__name__), None)
+        for key, cfg in walk_nested(hooks):
+            if isinstance(cfg, dict) and class_name(cfg.get('type', '')) == type(self).__name__:
+                return key
+        return None
 
     def _acts(self, runner: Runner) -> bool:
         return patches.launch_of(runner) is self.resume_launch
