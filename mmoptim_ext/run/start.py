@@ -10,7 +10,7 @@ from mmengine.dist import is_main_process
 
 from ..checkpoints.folder import Folder
 from ..checkpoints.unpickling import peek, verify
-from ..checkpoints.version import read_run
+from ..checkpoints.version import has_optimizer, read_run
 from ..checks import ConfigError
 from ..logs import warn
 from . import ranks
@@ -63,14 +63,21 @@ def _choose(request: Request, folder: Folder, tell: Callable[[str], None] = warn
         path = newest or request.branch_from
     else:
         newest, path = None, request.load_from if request.resume else None
+    path = path and os.path.expanduser(path)
+    checkpoint = (peek(path) if path else None) or {}
+    record = read_run(checkpoint)
+    first = record.get('identity', {}).get('weights')
+    is_overruled = request.resume and weights not in (None, first, path and os.path.abspath(path))
+    if is_overruled and has_optimizer(peek(str(weights)) or {}):
+        raise ConfigError(
+            f'resume=True asks to resume {weights}, but SafeResumeHook has auto_resume or '
+            'branch_from, which would take at most its weights. To resume that file, start once '
+            "without those. Otherwise remove resume=True, or the script's --resume."
+        )
     if path is None:
         if request.is_repeatable:  # not an error, so that a job can always ask to resume
             tell(f'There is nothing to resume in {folder.work_dir}, so training starts afresh.')
         return Start(weights=weights)
-    path = os.path.expanduser(path)
-    checkpoint = peek(path) or {}
-    record = read_run(checkpoint)
-    first = record.get('identity', {}).get('weights')
     if first and (not weights or '://' in first or os.path.exists(first)):
         weights = first
     has_data_position = any('data' in state for state in record.get('ranks', ()) if state)
