@@ -107,7 +107,9 @@ class Batch:
         """Make the step counts views of one tensor, so that one addition advances all."""
         counts = [states[row].get('step', 0) for row in self.rows]
         counts = [torch.as_tensor(count, dtype=torch.float32) for count in counts]
-        device = self.kind.device  # a copy to the host must be waited for
+        # torch's plain step reads the counts on the host. A copy to there must be waited for.
+        is_read = self.kind.route == 'plain' and any(self.sizes)
+        device = torch.device('cpu') if is_read else self.kind.device
         self.counts = torch.stack([c.to(device, non_blocking=device.type != 'cpu') for c in counts])
         self.steps = self.counts.unbind()
         for row, step in zip(self.rows, self.steps):

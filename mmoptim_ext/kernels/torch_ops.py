@@ -154,7 +154,7 @@ def _plain_step(
             params[row].grad = grad
     state: dict[str, Any] = dict(zip(moment_keys(cls, group), map(columns.get, MOMENTS)))
     if steps:
-        state['step'] = (torch.stack(list(steps)).cpu() - 1).unbind()  # torch counts the step again
+        state['step'] = (torch.stack(list(steps)) - 1).unbind()  # torch counts the step again
     optimizer: Any = object.__new__(cls)
     optimizer.defaults = _defaults(cls)
     own = {key: value for key, value in group.items() if key not in KERNEL_OPTIONS}

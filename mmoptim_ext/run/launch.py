@@ -37,7 +37,8 @@ def is_training(runner: Runner) -> bool:
 
 
 def _has_zero(runner: Runner | None) -> bool:
-    wrappers = named_wrappers(runner.optim_wrapper) if runner and is_training(runner) else {}
+    wrapper = runner and runner.optim_wrapper
+    wrappers = named_wrappers(wrapper) if isinstance(wrapper, BaseOptimWrapper) else {}
     return any(isinstance(w.optimizer, ZeroShardedOptimizer) for w in wrappers.values())
 
 

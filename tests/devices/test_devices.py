@@ -237,6 +237,8 @@ def test_an_update_waits_once(tmp_path, device, optimizer, clipping):
 
 
 def test_the_host_waits_only_after_the_step_is_launched(device):
+    if device is not real_cuda and torch.__version__ < '2.4':
+        pytest.skip('the simulated device has only the kernels of the CPU, and none is fused')
     with device() as waits:
         model = NormNet().to(get_device())
         wrapper, seen = build(model, 'Grouped', dict(type='AdamW'), CLIP), []
