@@ -25,9 +25,9 @@ class Float32Products(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def held_out_loss(model, batches):
-    """Take it in float32, so that only the weights differ between the runs."""
-    weights = {name: tensor.float() for name, tensor in model.named_parameters()}
+def held_out_loss(model, batches, dtype=torch.float32):
+    """Round the weights to `dtype`. The rest is float32, so that only the weights differ."""
+    weights = {name: tensor.to(dtype).float() for name, tensor in model.named_parameters()}
     with torch.no_grad():
         return torch.func.functional_call(model, weights, batches, dict(labels=batches)).loss
 
@@ -40,7 +40,8 @@ def main():
     tokens = AutoTokenizer.from_pretrained(name)(' '.join(topics.values()), verbose=False).input_ids
     rows = torch.tensor(tokens[: 128 * 38], device=DEVICE).view(-1, 128)
     rows = rows[torch.randperm(38, generator=torch.Generator().manual_seed(0))]
-    print('| weights | held-out loss before | after | weights that moved |\n|---|--:|--:|--:|')
+    print('| weights | held-out loss before | after | rounded to bfloat16 | moved in bfloat16 |')
+    print('|---' + '|--:' * 4 + '|')
     for dtype, masters in (torch.float32, True), (torch.bfloat16, True), (torch.bfloat16, False):
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(DEVICE).eval()
         start = [param.detach().bfloat16().clone() for param in model.parameters()]
@@ -55,8 +56,8 @@ def main():
         moved = sum((p.bfloat16() != s).sum() for p, s in zip(model.parameters(), start))
         share = moved / sum(map(torch.numel, start))
         label = str(dtype).removeprefix('torch.') + ('' if masters else ', `master_weights=False`')
-        after = held_out_loss(model, rows[30:])
-        print(f'| {label} | {before:.3f} | {after:.3f} | {share:.0%} |', flush=True)
+        after, rounded = (held_out_loss(model, rows[30:], d) for d in (dtype, torch.bfloat16))
+        print(f'| {label} | {before:.3f} | {after:.3f} | {rounded:.3f} | {share:.0%} |', flush=True)
 
 
 if __name__ == '__main__':

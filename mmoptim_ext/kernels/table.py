@@ -5,6 +5,7 @@ Flat weights and gradients would need no table. But that takes over the model's 
 """
 
 import copy
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -87,17 +88,17 @@ class Batch:
     def part(self, rows: slice) -> Columns:
         return {name: column[rows] for name, column in self.columns.items()}
 
-    def chunks(self, limit: int) -> list[slice]:
-        """Cut the runs into slices of at most `limit` elements, or of one row."""
-        if limit not in self.memo:
-            self.memo[limit] = [*self._cut(limit)]
-        return self.memo[limit]
+    def chunks(self, limit: int, alone: float = math.inf) -> list[slice]:
+        """Cut the runs into slices of up to `limit` elements, and of one row from `alone` on."""
+        if (limit, alone) not in self.memo:
+            self.memo[limit, alone] = [*self._cut(limit, alone)]
+        return self.memo[limit, alone]
 
-    def _cut(self, limit: int) -> Iterator[slice]:
+    def _cut(self, limit: int, alone: float) -> Iterator[slice]:
         for run in self.runs:
             start, total = run.start, 0
             for row in range(run.start, run.stop):
-                if row > start and total + self.sizes[row] > limit:
+                if row > start and (total + self.sizes[row] > limit or self.sizes[row] >= alone):
                     yield slice(start, row)
                     start, total = row, 0
                 total += self.sizes[row]

@@ -29,8 +29,9 @@ _CPU_CHUNK, _CHUNK = 2**19, 2**24
 Apply = Callable[[Tensor], None]
 
 
-def _chunks(batch: Batch) -> list[slice]:
-    return batch.chunks(_CPU_CHUNK if batch.kind.device.type == 'cpu' else _CHUNK)
+def _chunks(batch: Batch, alone: float = math.inf) -> list[slice]:
+    is_cpu = batch.kind.device.type == 'cpu'
+    return batch.chunks(_CPU_CHUNK, alone) if is_cpu else batch.chunks(_CHUNK)
 
 
 def _widened(batch: Batch, rows: slice) -> tuple[Columns, Callable[[], None]]:
@@ -174,7 +175,8 @@ def lamb(batch: Batch, groups: list[Group], gate: Gate) -> Iterator[tuple[slice,
     assert batch.counts is not None
     batch.counts.add_(1)
     arguments = gate.for_fused(batch.kind.device)
-    for rows in _chunks(batch):
+    # Each operation divides a lone tensor among threads alike, so each finds its part in its cache.
+    for rows in _chunks(batch, alone=_THREADED):
         columns, store = _widened(batch, rows)
         weights, group = columns['weight'], groups[batch.owners[rows.start]]
         count, first = len(weights), weights[0]
@@ -205,7 +207,7 @@ def lamb(batch: Batch, groups: list[Group], gate: Gate) -> Iterator[tuple[slice,
 
 def _row_squares(flat: Tensor) -> Tensor:
     if len(flat) == 1:
-        return _squares(flat)[None]
+        return _squares(flat).view(1)
     return torch.linalg.vector_norm(flat, dim=1).square_()
 
 
@@ -218,14 +220,19 @@ def _apply_lamb(
     store: Callable[[], None],
     squares: Tensor,
 ) -> None:
-    factors = upload(rates, flat.dtype, flat.device)
-    if group['always_adapt'] or group['weight_decay']:
-        weight_norms, update_norms = squares.sqrt().unbind(1)
-        ratios = weight_norms.clamp(max=group['max_weight_norm'] or math.inf) / update_norms
-        factors *= ratios.where(squares.amin(1) > 0, 1.0)
-    if len(weights) == 1:
-        weights[0].addcmul_(updates[0], factors[0], value=-1)
+    adapts, cap = (
+        group['always_adapt'] or group['weight_decay'],
+        group['max_weight_norm'] or math.inf,
+    )
+    if flat.is_cpu and len(weights) == 1:  # reading numbers costs less than operations on them
+        weight_norm, update_norm = map(math.sqrt, squares.tolist()[0])
+        ratio = min(weight_norm, cap) / update_norm if adapts and weight_norm and update_norm else 1
+        weights[0].add_(updates[0], alpha=-rates[0] * ratio)
     else:
+        factors = upload(rates, flat.dtype, flat.device)
+        if adapts:
+            weight_norms, update_norms = squares.sqrt().unbind(1)
+            factors *= (weight_norms.clamp(max=cap) / update_norms).where(squares.amin(1) > 0, 1.0)
         flat *= factors[:, None]
         torch._foreach_sub_(weights, list(updates))
     store()
