@@ -95,6 +95,13 @@ class EndlessBatches(LoopBatches):
         self.to_skip = 0
 
 
+class _LaterBatches(itertools.chain):
+    """Serves a second call of `train`, and starts no workers until then."""
+
+    def skip_iter(self, count: int) -> None:
+        read_past(self, count)  # onedl-mmengine's loop leaves this to its iterator
+
+
 class IterationData(DataPosition):
     """Follows the iteration loop's passes. Where it cannot skip, it replays as MMEngine does."""
 
@@ -117,7 +124,7 @@ class IterationData(DataPosition):
     def _close(self) -> None:
         self.batches.close()
         loop = self.runner.train_loop
-        loop.dataloader_iterator = itertools.chain.from_iterable(itertools.repeat(loop.dataloader))
+        loop.dataloader_iterator = _LaterBatches.from_iterable(itertools.repeat(loop.dataloader))
 
     def _is_followed(self) -> bool:
         is_in_loop = getattr(self.runner.train_loop, 'dataloader_iterator', None) is self.batches
