@@ -283,6 +283,7 @@ def run_named_cases(namespace):
             raise
         dist.barrier()
         Path(sys.argv[1], f'{case}.passed').touch()
+    dist.barrier()  # as our commands do, so that no collective is still running
     dist.destroy_process_group()
 
 

@@ -140,4 +140,5 @@ if __name__ == '__main__':
         except Exception:
             verdict = traceback.format_exc()
         Path(sys.argv[1], f'{name}.rank{dist.get_rank()}').write_text(verdict)
+    dist.barrier()  # as our commands do, so that no collective is still running
     dist.destroy_process_group()

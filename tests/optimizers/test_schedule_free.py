@@ -144,4 +144,5 @@ if __name__ == '__main__':
         launcher='pytorch',
         model_wrapper_cfg=dict(type='MMDistributedDataParallel', device_ids=None),
     )
+    dist.barrier()  # as our commands do, so that no collective is still running
     dist.destroy_process_group()
