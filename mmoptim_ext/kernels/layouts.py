@@ -11,12 +11,13 @@ from torch import Tensor
 PLAIN_TYPES = {torch.nn.Parameter, Tensor}  # a subclass may not own the memory that it shows
 
 
+def in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Do the elements fill one block of memory, in any order?"""
-    if tensor.is_contiguous():
-        return True
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+    return tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:

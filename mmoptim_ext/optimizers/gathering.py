@@ -8,6 +8,8 @@ from mmengine.dist import gather_object, get_comm_device
 from mmengine.utils import apply_to
 from torch import Tensor
 
+from ..kernels.layouts import in_memory_order
+
 
 def gather_on_first(own: Any) -> list:
     """Return each rank's nest of dicts and lists on rank 0, and an empty list elsewhere.
@@ -25,7 +27,7 @@ def gather_on_first(own: Any) -> list:
 
     outlines = gather_object(apply_to(own, torch.is_tensor, outline) if dist.get_rank() else None)
     for tensor in waiting:
-        _transfer(dist.isend, _in_memory_order(tensor).contiguous().to(get_comm_device()), 0)
+        _transfer(dist.isend, in_memory_order(tensor).contiguous().to(get_comm_device()), 0)
     if outlines is None:
         return []
     shares = [apply_to(own, torch.is_tensor, Tensor.cpu)]
@@ -38,7 +40,7 @@ def _receive(outline: Tensor, rank: int) -> Tensor:
     if not outline.is_meta:
         return outline
     tensor = torch.empty_like(outline, device=get_comm_device())
-    _transfer(dist.irecv, _in_memory_order(tensor), rank)
+    _transfer(dist.irecv, in_memory_order(tensor), rank)
     return tensor.cpu()
 
 
@@ -47,7 +49,3 @@ def _transfer(operation: Any, tensor: Tensor, peer: int) -> None:
     tensor = tensor.view(-1).view(torch.uint8)  # NCCL has no int16
     for request in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]):
         request.wait()
-
-
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
